@@ -1,0 +1,1 @@
+"""ETL and feature engineering for recommender systems."""

@@ -1,0 +1,3 @@
+from etlcli.cli import main
+
+main()

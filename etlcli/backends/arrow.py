@@ -1,0 +1,59 @@
+"""Columns to and from Arrow, without copying the values."""
+
+import numpy as np
+import pyarrow as pa
+
+from etlcli import dtypes
+from etlcli.backends.column import Array, Column, Lists, Strings
+from etlcli.errors import EtlError
+
+
+def from_arrow(array: pa.Array) -> Column:
+    dtype, rows, start = array.type, len(array), array.offset
+    if pa.types.is_null(dtype):
+        return Column(np.zeros(rows, dtypes.storage(dtype)), np.zeros(rows, bool))
+    buffers = [b"" if buffer is None else buffer for buffer in array.buffers()]
+    valid = _unpack(buffers[0], start, rows) if array.null_count else None
+    if pa.types.is_boolean(dtype):
+        return Column(_unpack(buffers[1], start, rows), valid)
+    if pa.types.is_primitive(dtype):
+        return Column(_view(buffers[1], dtypes.storage(dtype), start, rows), valid)
+    offsets = _view(buffers[1], np.dtype("int32"), start, rows + 1) if rows else np.zeros(1, np.int32)
+    if dtypes.is_text(dtype):
+        return Column(Strings(offsets.astype(np.int64), np.frombuffer(buffers[2], np.uint8)), valid)
+    elements = from_arrow(array.values[int(offsets[0]) : int(offsets[-1])])
+    return Column(elements.values, elements.valid, Lists(offsets - offsets[0], valid))
+
+
+def to_arrow(column: Column, dtype: pa.DataType) -> pa.Array:
+    """`column` must be on the host."""
+    values = column.values
+    if column.lists is not None:
+        offsets = column.lists.offsets
+        elements = to_arrow(Column(values, column.valid), dtype.value_type)
+        buffers = [_pack(column.lists.valid), pa.py_buffer(offsets)]
+        return pa.Array.from_buffers(dtype, len(offsets) - 1, buffers, children=[elements])
+    if pa.types.is_null(dtype):
+        return pa.nulls(len(values))
+    if isinstance(values, Strings):
+        if dtypes.is_text(dtype) and values.offsets[-1] >= 2**31:
+            raise EtlError("a batch holds over 2 GiB of text in one column; lower --batch-rows")
+        offsets = values.offsets.astype(np.int32) if dtypes.is_text(dtype) else values.offsets
+        data = [pa.py_buffer(offsets), pa.py_buffer(values.data)]
+    else:
+        data = [_pack(values) if pa.types.is_boolean(dtype) else pa.py_buffer(values)]
+    return pa.Array.from_buffers(dtype, len(values), [_pack(column.valid), *data])
+
+
+def _view(buffer: pa.Buffer, dtype: np.dtype, start: int, count: int) -> Array:
+    return np.frombuffer(buffer, dtype, count, start * dtype.itemsize if count else 0)
+
+
+def _unpack(bits: pa.Buffer, start: int, count: int) -> Array:
+    skipped = start % 8
+    whole = np.unpackbits(np.frombuffer(bits, np.uint8)[start // 8 :], count=skipped + count, bitorder="little")
+    return whole[skipped:].view(bool)
+
+
+def _pack(flags: Array | None) -> pa.Buffer | None:
+    return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))

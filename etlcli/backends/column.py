@@ -1,0 +1,43 @@
+"""Columns as plain arrays, laid out alike on every device."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""A one-dimensional, contiguous NumPy or CuPy array."""
+
+
+@dataclass(frozen=True, slots=True)
+class Strings:
+    """String i is the bytes `data[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: Array  # int64
+    data: Array  # uint8
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Lists:
+    """Row i holds the elements `offsets[i]:offsets[i + 1]`. A missing list is empty."""
+
+    offsets: Array  # int32, from 0
+    valid: Array | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """Values, or the elements of lists end to end. Where `valid` is false, the value is arbitrary."""
+
+    values: Array | Strings
+    valid: Array | None = None  # bool; None when no value is missing
+    lists: Lists | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Some rows. A column of a type that no op takes, such as a struct, stays an Arrow array on the host."""
+
+    rows: int
+    columns: dict[str, Any]

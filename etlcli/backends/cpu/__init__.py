@@ -1,0 +1,1 @@
+"""Arrow, NumPy and Numba."""

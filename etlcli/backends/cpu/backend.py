@@ -1,0 +1,75 @@
+"""The CPU backend."""
+
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from etlcli.backends import host
+from etlcli.backends.arrow import to_arrow
+from etlcli.backends.base import Backend, Keys
+from etlcli.backends.column import Array, Column, Strings
+from etlcli.backends.cpu import kernels
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    xp = np
+    kernels = kernels
+    most_batch_rows = 1 << 18
+    fit_tasks_per_worker = 8
+
+    def default_workers(self) -> int:
+        return host.cores()
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def batch_bytes(self, workers: int) -> int:
+        return min(48 << 20, self.free_memory() // (16 * workers))
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+    def insert(
+        self, slots: Array, seed: int, stored: Keys, size: int, counts: Array, keys: Keys, valid: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, new_rows = np.empty(len(keys.words), np.int32), np.empty(len(keys.words), np.int32)
+        added = kernels.insert(positions, new_rows, slots, seed, *stored, size, counts, *keys, valid, weights)
+        return positions, new_rows[:added]
+
+    def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
+        # Sorting values is vectorised and several times as fast as finding an order, and there are few distinct
+        # counts. So split by count, with a radix sort for the small ones, and sort each count's words in place.
+        small = np.minimum(counts, 0xFFFF).astype(np.uint16)
+        order = np.argsort(~small, kind="stable")
+        large = order[: np.count_nonzero(small == 0xFFFF)]
+        large[:] = large[np.argsort(-counts[large])]
+        words, counts = words[order], counts[order]
+        edges = np.flatnonzero(counts[1:] != counts[:-1]) + 1
+        for start, end in pairwise([0, *edges.tolist(), len(words)]):
+            words[start:end].sort()
+        return words, counts
+
+    def rank_strings(self, strings: Strings, counts: Array) -> Array:
+        import pyarrow.compute as pc
+
+        columns = {"count": to_arrow(Column(counts), pa.int64()), "key": to_arrow(Column(strings), pa.large_binary())}
+        order = pc.sort_indices(pa.record_batch(columns), [("count", "descending"), ("key", "ascending")])
+        return np.from_dlpack(order).view(np.int64)
+
+    def log1p(self, values: Array) -> Array:
+        if values.dtype not in (np.int32, np.int64):
+            return super().log1p(values)
+        logs = np.empty(len(values))
+        kernels.log1p_integers(logs, values)
+        return logs
+
+    def fill(self, values: Array, valid: Array, filler: float) -> Array:
+        if values.dtype.kind not in "iu":
+            return super().fill(values, valid, filler)
+        # np.where branches on every row, and nulls are unpredictable.
+        return (values ^ filler) * valid ^ filler if filler else values * valid
+
+    def gather(self, values: Array, rows: Array) -> Array:
+        return values.take(rows)

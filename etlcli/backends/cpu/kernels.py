@@ -1,0 +1,169 @@
+"""The CPU's loops. They release the GIL, and compile once to a cache on disk."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import int64, njit, types, uint64
+from numba.extending import intrinsic
+
+from etlcli.backends import rows
+from etlcli.backends.column import Array
+
+_AHEAD = 16
+"""Rows between asking for a slot and using it: about one memory latency."""
+
+
+def _kernel(loop: Callable[..., Any]) -> Any:
+    # No loop allocates, so reference counting can go; it would cost two atomics for each array and call.
+    return njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(rows.tied_to_this_file(loop))
+
+
+@intrinsic
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        flag = ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], function_type)
+        builder.call(prefetch, [address, flag(0), flag(3), flag(1)])  # for reading, into every cache, as data
+
+    return types.void(array, index), generate
+
+
+@_kernel
+def hash_integers(hashes: Array, values: Array) -> None:
+    for i in range(len(hashes)):
+        hashes[i] = rows.hash_integer(values[i])
+
+
+@_kernel
+def hash_strings(hashes: Array, offsets: Array, data: Array) -> None:
+    for i in range(len(hashes)):
+        hashes[i] = rows.hash_bytes(data, offsets[i], offsets[i + 1], 0)
+
+
+@_kernel
+def pack_strings(words: Array, offsets: Array, data: Array, seed: int) -> None:
+    for i in range(len(words)):
+        words[i] = rows.pack_string(data, offsets[i], offsets[i + 1], seed)
+
+
+@_kernel
+def string_lengths(lengths: Array, words: Array, offsets: Array) -> None:
+    for i in range(len(lengths)):
+        lengths[i] = rows.string_length(words[i], offsets, i)
+
+
+@_kernel
+def unpack_strings(words: Array, offsets: Array, data: Array, target_offsets: Array, target: Array) -> None:
+    for i in range(len(words)):
+        rows.unpack_string(words[i], offsets, data, i, target, target_offsets[i], target_offsets[i + 1])
+
+
+@_kernel
+def copy_strings(starts: Array, data: Array, target_offsets: Array, target: Array) -> None:
+    for i in range(len(starts)):
+        rows.copy_bytes(data, starts[i], target, target_offsets[i], target_offsets[i + 1])
+
+
+@_kernel
+def place(words: Array, slots: Array, seed: int) -> None:
+    for i in range(len(words)):
+        if i + _AHEAD < len(words):
+            _prefetch(slots, rows.home_slot(words[i + _AHEAD], seed, slots))
+        slot = rows.home_slot(words[i], seed, slots)
+        while slots[slot] != 0:
+            slot = rows.next_slot(slot, slots)
+        slots[slot] = i + 1
+
+
+@_kernel
+def find(
+    found: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    stored_offsets: Array,
+    stored_data: Array,
+    words: Array,
+    offsets: Array,
+    data: Array,
+    valid: Array,
+    first: int,
+    unknown: int,
+    missing: int,
+) -> None:
+    for i in range(len(found)):
+        if i + _AHEAD < len(words):
+            _prefetch(slots, rows.home_slot(words[i + _AHEAD], seed, slots))
+        position = rows.find_position(
+            slots, seed, stored_words, stored_offsets, stored_data, words[i], offsets, data, i
+        )
+        found[i] = unknown if position < 0 else first + position
+    for i in range(len(valid)):
+        found[i] = found[i] if valid[i] else missing
+
+
+@_kernel
+def insert(
+    positions: Array,
+    new_rows: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    stored_offsets: Array,
+    stored_data: Array,
+    old_size: int,
+    counts: Array,
+    words: Array,
+    offsets: Array,
+    data: Array,
+    valid: Array,
+    weights: Array,
+) -> int:
+    """Returns the number of new keys."""
+    size = old_size
+    for i in range(len(words)):
+        if i + _AHEAD < len(words):
+            _prefetch(slots, rows.home_slot(words[i + _AHEAD], seed, slots))
+        if len(valid) and not valid[i]:
+            positions[i] = -1
+            continue
+        word = words[i]
+        slot = rows.home_slot(word, seed, slots)
+        while True:
+            position = int64(slots[slot]) - 1
+            if position < 0:
+                position = size
+                stored_words[position], new_rows[position - old_size] = word, i
+                size += 1
+                slots[slot] = size
+                break
+            if stored_words[uint64(position)] == word:
+                if not rows.is_long(word, offsets):
+                    break
+                # The bytes of a key that this batch brought are still only in the batch.
+                if position >= old_size:
+                    if rows.same_bytes(offsets, data, i, offsets, data, int64(new_rows[position - old_size])):
+                        break
+                elif rows.same_bytes(offsets, data, i, stored_offsets, stored_data, position):
+                    break
+            slot = rows.next_slot(slot, slots)
+        positions[i] = position
+        counts[uint64(position)] += weights[i] if len(weights) else 1
+    return size - old_size
+
+
+_SMALL_LOGS = np.log1p(np.arange(4096, dtype=np.float64))
+
+
+@_kernel
+def log1p_integers(logs: Array, values: Array) -> None:
+    """Counts are mostly small, and a table is ten times as fast as the logarithm."""
+    for i in range(len(logs)):
+        value = values[i]
+        logs[i] = _SMALL_LOGS[uint64(value)] if uint64(value) < uint64(len(_SMALL_LOGS)) else math.log1p(value)

@@ -1,0 +1,75 @@
+"""Columns to and from cuDF, on the device and without copying the values."""
+
+from typing import Any
+
+import cupy as cp
+import numpy as np
+import pyarrow as pa
+import pylibcudf as plc
+from rmm.pylibrmm.stream import PER_THREAD_DEFAULT_STREAM as STREAM
+
+from etlcli import dtypes
+from etlcli.backends.column import Array, Column, Lists, Strings
+
+
+def cudf_type(dtype: pa.DataType) -> plc.DataType:
+    return plc.DataType(plc.TypeId.STRING) if dtypes.is_text(dtype) else plc.DataType.from_arrow(dtype)
+
+
+def has_type(column: plc.Column, dtype: pa.DataType) -> bool:
+    if pa.types.is_list(dtype):
+        return column.type().id() == plc.TypeId.LIST and has_type(column.child(1), dtype.value_type)
+    return column.type() == cudf_type(dtype)
+
+
+def from_cudf(column: plc.Column, dtype: pa.DataType) -> Column:
+    """`column` must be whole, as the reader returns it, and not a slice."""
+    rows, valid = column.size(), None
+    if column.null_count() and (mask := column.null_mask()) is not None:
+        valid = _view(plc.transform.mask_to_bools(mask.ptr, 0, rows, STREAM), np.dtype(bool), rows)
+    if pa.types.is_list(dtype):
+        elements = from_cudf(column.child(1), dtype.value_type)
+        return Column(elements.values, elements.valid, Lists(_offsets(column), valid))
+    if dtypes.is_text(dtype):
+        data = column.data()
+        characters = _view(column, np.dtype("uint8"), 0 if data is None else data.size)
+        return Column(Strings(_offsets(column).astype(np.int64, copy=False), characters), valid)
+    return Column(_view(column, dtypes.storage(dtype), rows), valid)
+
+
+def to_cudf(column: Column, dtype: pa.DataType) -> plc.Column:
+    values = column.values
+    if column.lists is not None:
+        offsets = column.lists.offsets
+        elements = to_cudf(Column(values, column.valid), dtype.value_type)
+        children = [to_cudf(Column(offsets), pa.int32()), elements]
+        return _assembled(plc.DataType(plc.TypeId.LIST), len(offsets) - 1, None, column.lists.valid, children)
+    if isinstance(values, Strings):
+        width = pa.int32() if len(values.data) < 2**31 else pa.int64()
+        children = [to_cudf(Column(values.offsets.astype(dtypes.storage(width), copy=False)), width)]
+        return _assembled(cudf_type(dtype), len(values), values.data, column.valid, children)
+    return _assembled(cudf_type(dtype), len(values), values, column.valid, [])
+
+
+def _assembled(
+    dtype: plc.DataType, rows: int, data: Array | None, valid: Array | None, children: list[plc.Column]
+) -> plc.Column:
+    mask, missing = None, 0
+    if valid is not None and rows:
+        mask, missing = plc.transform.bools_to_mask(to_cudf(Column(valid), pa.bool_()), STREAM)
+    return plc.Column(dtype, rows, None if data is None else plc.gpumemoryview(data), mask, missing, 0, children)
+
+
+def _offsets(column: plc.Column) -> Array:
+    if not column.size():
+        return cp.zeros(1, np.int32)
+    offsets = column.child(0)
+    return _view(offsets, np.dtype("int64" if offsets.type().id() == plc.TypeId.INT64 else "int32"), offsets.size())
+
+
+def _view(column: plc.Column, dtype: np.dtype, count: int) -> Array:
+    data: Any = column.data()
+    if not count:
+        return cp.empty(0, dtype)
+    memory = cp.cuda.UnownedMemory(data.ptr, data.size, data, cp.cuda.runtime.getDevice())
+    return cp.ndarray(count, dtype, cp.cuda.MemoryPointer(memory, 0))

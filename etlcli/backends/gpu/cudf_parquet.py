@@ -1,0 +1,92 @@
+"""Parquet through cuDF, decoded and encoded on the device."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby
+from pathlib import Path
+
+import pyarrow as pa
+import pylibcudf as plc
+
+from etlcli import dtypes
+from etlcli.backends.column import Batch, Column
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Piece
+from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, has_type, to_cudf
+
+_Encoding = plc.io.types.ColumnEncoding
+
+
+def read(pieces: Sequence[Piece], schema: pa.Schema) -> dict[str, Column]:
+    """Those columns that cuDF reads as the wanted type. The pieces must be consecutive."""
+    fields = [field for field in schema if _is_readable(field, pieces)]
+    if not fields:
+        return {}
+    # One call decodes many files at once, if they have one schema.
+    runs = groupby(pieces, key=lambda piece: piece.file.layout)
+    try:
+        tables = [_read_alike(list(run), [field.name for field in fields]) for _, run in runs]
+    except (RuntimeError, ValueError):
+        return {}  # A codec that cuDF lacks, or a damaged file: Arrow reads the one and names the other.
+    columns = {}
+    for field in fields:
+        parts = [table[field.name] for table in tables if field.name in table]
+        if len(parts) == len(tables) and all(has_type(part, field.type) for part in parts):
+            whole = parts[0] if len(parts) == 1 else plc.concatenate.concatenate(parts, STREAM)
+            columns[field.name] = from_cudf(whole, field.type)
+    return columns
+
+
+def _is_readable(field: pa.Field, pieces: Sequence[Piece]) -> bool:
+    if not dtypes.is_computable(field.type) or pa.types.is_null(dtypes.element(field.type)):
+        return False
+    return all(piece.file.types.get(field.name) == field.type for piece in pieces)
+
+
+def _read_alike(pieces: list[Piece], names: list[str]) -> dict[str, plc.Column]:
+    source = plc.io.SourceInfo([piece.file.path for piece in pieces])
+    options = plc.io.parquet.ParquetReaderOptions.builder(source).use_pandas_metadata(False).column_names(names).build()
+    rows = sum(piece.rows for piece in pieces)
+    if rows < sum(piece.file.rows for piece in pieces):
+        options.set_skip_rows(pieces[0].start)
+        options.set_num_rows(rows)
+    table = plc.io.parquet.read_parquet(options, STREAM)
+    return dict(zip(table.column_names(False), table.columns, strict=True))
+
+
+def is_writable(dtype: pa.DataType) -> bool:
+    """Whether cuDF writes this type as Arrow would. It marks every timestamp as UTC, for one."""
+    dtype = dtypes.element(dtype)
+    if pa.types.is_timestamp(dtype):
+        return dtype.tz == "UTC" and dtype.unit != "s"
+    return dtypes.is_number(dtype) or dtype in (pa.string(), pa.bool_(), pa.date32())
+
+
+def write(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> bool:
+    """Returns false, with nothing written, if there is no batch."""
+    tables = (plc.Table([to_cudf(batch.columns[field.name], field.type) for field in schema]) for batch in batches)
+    first = next(tables, None)
+    if first is None:
+        return False
+    metadata = plc.io.types.TableInputMetadata(first)
+    for field, column in zip(schema, metadata.column_metadata, strict=True):
+        leaf = column.set_name(field.name).set_nullability(field.nullable)
+        if pa.types.is_list(field.type):
+            leaf = column.child(1).set_nullability(True)
+        if field.metadata:
+            leaf.set_encoding(_ENCODINGS[field.metadata[b"encoding"]])
+        leaf.set_skip_compression(bool(field.metadata) or not dtypes.is_text(dtypes.element(field.type)))
+    has_text = any(dtypes.is_text(dtypes.element(field.type)) and not field.metadata for field in schema)
+    options = (
+        plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([str(path)]))
+        .metadata(metadata)
+        .compression(plc.io.types.CompressionType.SNAPPY if has_text else plc.io.types.CompressionType.NONE)
+        .stats_level(plc.io.types.StatisticsFreq.STATISTICS_NONE)
+        .build()
+    )
+    writer = plc.io.parquet.ChunkedParquetWriter.from_options(options, STREAM)
+    for table in chain([first], tables):
+        writer.write(table)
+    writer.close([])
+    return True
+
+
+_ENCODINGS = {DELTA_ENCODED[b"encoding"]: _Encoding.DELTA_BINARY_PACKED, PLAIN_ENCODED[b"encoding"]: _Encoding.PLAIN}

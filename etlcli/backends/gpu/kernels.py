@@ -1,0 +1,203 @@
+"""The GPU's kernels: one thread for each element of the first argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import cuda, int32, int64
+
+from etlcli.backends import rows
+from etlcli.backends.column import Array
+
+_BLOCK = 256
+_HOT = 2048
+"""Positions that a block counts in shared memory. The first keys seen are the common ones, and global atomics on one
+address queue up."""
+_ROWS_PER_COUNTING_THREAD = 16
+
+
+class Kernel:
+    """Compiles on first use, for its one signature, which lets a launch skip typing its arguments."""
+
+    def __init__(self, function: Callable[..., None], signature: str, rows_per_thread: int) -> None:
+        self.function, self.signature = rows.tied_to_this_file(function), signature
+        self._rows_per_block = _BLOCK * rows_per_thread
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if not len(arguments[0]):
+            return
+        if self._compiled is None:
+            self._compiled = cuda.jit(self.signature, cache=True)(self.function)
+        blocks = -(-len(arguments[0]) // self._rows_per_block)
+        self._compiled[blocks, _BLOCK, cuda.per_thread_default_stream()](*arguments)
+
+
+def _kernel(parameters: str, rows_per_thread: int = 1) -> Callable[[Callable[..., None]], Kernel]:
+    signature = f"void({parameters.replace('[]', '[::1]')})"
+    return lambda function: Kernel(function, signature, rows_per_thread)
+
+
+_KEYS = "i8[], i8[], u1[]"
+
+
+@_kernel("u8[], i8[]")
+def hash_integers(hashes: Array, values: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(hashes):
+        hashes[i] = rows.hash_integer(values[i])
+
+
+@_kernel("u8[], i8[], u1[]")
+def hash_strings(hashes: Array, offsets: Array, data: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(hashes):
+        hashes[i] = rows.hash_bytes(data, offsets[i], offsets[i + 1], 0)
+
+
+@_kernel("i8[], i8[], u1[], i8")
+def pack_strings(words: Array, offsets: Array, data: Array, seed: int) -> None:
+    i = cuda.grid(1)
+    if i < len(words):
+        words[i] = rows.pack_string(data, offsets[i], offsets[i + 1], seed)
+
+
+@_kernel("i8[], i8[], i8[]")
+def string_lengths(lengths: Array, words: Array, offsets: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(lengths):
+        lengths[i] = rows.string_length(words[i], offsets, i)
+
+
+@_kernel(f"{_KEYS}, i8[], u1[]")
+def unpack_strings(words: Array, offsets: Array, data: Array, target_offsets: Array, target: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(words):
+        rows.unpack_string(words[i], offsets, data, i, target, target_offsets[i], target_offsets[i + 1])
+
+
+@_kernel("i8[], u1[], i8[], u1[]")
+def copy_strings(starts: Array, data: Array, target_offsets: Array, target: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(starts):
+        rows.copy_bytes(data, starts[i], target, target_offsets[i], target_offsets[i + 1])
+
+
+@_kernel("i8[], i4[], i8")
+def place(words: Array, slots: Array, seed: int) -> None:
+    i = cuda.grid(1)
+    if i < len(words):
+        slot = rows.home_slot(words[i], seed, slots)
+        while cuda.atomic.cas(slots, slot, 0, int32(i + 1)) != 0:
+            slot = rows.next_slot(slot, slots)
+
+
+@_kernel(f"i4[], i4[], i8, {_KEYS}, {_KEYS}, b1[], i8, i8, i8")
+def find(
+    found: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    stored_offsets: Array,
+    stored_data: Array,
+    words: Array,
+    offsets: Array,
+    data: Array,
+    valid: Array,
+    first: int,
+    unknown: int,
+    missing: int,
+) -> None:
+    i = cuda.grid(1)
+    if i >= len(found):
+        return
+    if len(valid) and not valid[i]:
+        found[i] = missing
+        return
+    position = rows.find_position(slots, seed, stored_words, stored_offsets, stored_data, words[i], offsets, data, i)
+    found[i] = unknown if position < 0 else first + position
+
+
+@_kernel(f"u4[], b1[], i4[], i8, {_KEYS}, {_KEYS}, b1[]")
+def _claim(
+    slot_of_row: Array,
+    is_new: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    stored_offsets: Array,
+    stored_data: Array,
+    words: Array,
+    offsets: Array,
+    data: Array,
+    valid: Array,
+) -> None:
+    """Find each key's slot. A free one is claimed with minus the row's number, so rivals compare with that row."""
+    i = cuda.grid(1)
+    if i >= len(words) or (len(valid) and not valid[i]):
+        return
+    word = words[i]
+    slot = rows.home_slot(word, seed, slots)
+    while True:
+        held = int64(slots[slot])
+        if held == 0:
+            held = int64(cuda.atomic.cas(slots, slot, 0, int32(-1 - i)))
+        if held == 0:
+            is_new[i] = True
+            break
+        if held < 0:
+            if words[-1 - held] == word and (
+                not rows.is_long(word, offsets) or rows.same_bytes(offsets, data, i, offsets, data, -1 - held)
+            ):
+                break
+        elif stored_words[held - 1] == word and (
+            not rows.is_long(word, offsets) or rows.same_bytes(offsets, data, i, stored_offsets, stored_data, held - 1)
+        ):
+            break
+        slot = rows.next_slot(slot, slots)
+    slot_of_row[i] = slot
+
+
+@_kernel("i8[], u4[], i4[], i8[], i8, i8[]")
+def _settle(new_rows: Array, slot_of_row: Array, slots: Array, stored_words: Array, size: int, words: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(new_rows):
+        slots[slot_of_row[new_rows[i]]] = size + i + 1
+        stored_words[size + i] = words[new_rows[i]]
+
+
+@_kernel("i4[], u4[], i4[], i8[], b1[], i8[]", _ROWS_PER_COUNTING_THREAD)
+def _count(positions: Array, slot_of_row: Array, slots: Array, counts: Array, valid: Array, weights: Array) -> None:
+    hot = cuda.shared.array(_HOT, int32)
+    for j in range(cuda.threadIdx.x, _HOT, _BLOCK):
+        hot[j] = 0
+    cuda.syncthreads()
+    for i in range(cuda.grid(1), len(positions), cuda.gridsize(1)):
+        if len(valid) and not valid[i]:
+            positions[i] = -1
+            continue
+        position = slots[slot_of_row[i]] - 1
+        positions[i] = position
+        if len(weights):
+            cuda.atomic.add(counts, position, weights[i])
+        elif position < _HOT:
+            cuda.atomic.add(hot, position, 1)
+        else:
+            cuda.atomic.add(counts, position, 1)
+    cuda.syncthreads()
+    for j in range(cuda.threadIdx.x, _HOT, _BLOCK):
+        if hot[j]:
+            cuda.atomic.add(counts, j, hot[j])
+
+
+def insert(
+    xp: Any, slots: Array, seed: int, stored: Any, size: int, counts: Array, keys: Any, valid: Array, weights: Array
+) -> tuple[Array, Array]:
+    """`Backend.insert`, in three steps because threads cannot agree on positions while they race for slots."""
+    rows_in = len(keys.words)
+    slot_of_row, is_new, positions = xp.empty(rows_in, np.uint32), xp.zeros(rows_in, bool), xp.empty(rows_in, np.int32)
+    _claim(slot_of_row, is_new, slots, seed, *stored, *keys, valid)
+    new_rows = xp.flatnonzero(is_new)
+    _settle(new_rows, slot_of_row, slots, stored.words, size, keys.words)
+    _count(positions, slot_of_row, slots, counts, valid, weights)
+    return positions, new_rows

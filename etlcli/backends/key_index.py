@@ -1,0 +1,106 @@
+"""The hash table behind every keyed op: values to dense positions, with counts."""
+
+import secrets
+
+import numpy as np
+
+from etlcli.backends.base import Backend, Keys
+from etlcli.backends.column import Array, Column, Strings
+from etlcli.backends.keys import from_keys, take, to_keys
+from etlcli.errors import EtlError
+
+MAX_KEYS = 2**31 - 2
+"""Positions are int32."""
+
+
+class KeyIndex:
+    """Gives each distinct key the next position. One task adds; any number may then find."""
+
+    def __init__(self, backend: Backend, dtype: np.dtype | None) -> None:
+        """`dtype` holds every key that will be added. None means strings."""
+        xp = backend.xp
+        self._backend, self._dtype = backend, dtype
+        self._seed = secrets.randbits(63)
+        self._slots = xp.zeros(1, np.int32)
+        self._stored = Keys(xp.empty(0, np.int64), xp.empty(0, np.int64), xp.empty(0, np.uint8))
+        self._counts = xp.empty(0, np.int64)
+        self._all_valid, self._unweighted = xp.empty(0, bool), xp.empty(0, np.int64)
+        self.size = 0
+
+    @classmethod
+    def of(cls, backend: Backend, distinct: Array | Strings) -> "KeyIndex":
+        """An index for finding only, in which `distinct[i]` has position i."""
+        index = cls(backend, None if isinstance(distinct, Strings) else distinct.dtype)
+        index._stored, index.size = index._to_keys(distinct), len(distinct)
+        # Collisions cost mispredicted branches, so a table that fits in cache anyway is kept sparse.
+        index._reserve_slots(max(index.size, min(4 * index.size, 1 << 16)))
+        return index
+
+    def values(self) -> Array | Strings:
+        """The keys, by position."""
+        return from_keys(self._backend, self._stored._replace(words=self._stored.words[: self.size]), self._dtype)
+
+    def counts(self) -> Array:
+        return self._counts[: self.size].copy()
+
+    def add(self, column: Column, weights: Array | None = None) -> Array:
+        """Count each value once, or by its weight. Returns its position, or -1 where it is missing."""
+        keys = self._to_keys(column.values)
+        most = self.size + len(keys.words)
+        if most > MAX_KEYS:
+            raise EtlError(f"a vocabulary holds at most {MAX_KEYS:,} distinct values; use HashBucket")
+        self._reserve_slots(most)
+        self._stored = self._stored._replace(words=self._grown(self._stored.words, most))
+        self._counts = self._grown(self._counts, most)
+        valid = self._all_valid if column.valid is None else column.valid
+        weights = self._unweighted if weights is None else weights
+        positions, new_rows = self._backend.insert(
+            self._slots, self._seed, self._stored, self.size, self._counts, keys, valid, weights
+        )
+        if len(new_rows) and (len(keys.offsets) or len(self._stored.offsets)):
+            self._store_bytes(take(self._backend, column.values, new_rows))
+        self.size += len(new_rows)
+        return positions
+
+    def find(self, column: Column, first: int, unknown: int, missing: int) -> Array:
+        """For each value, `first` plus its position, or else `unknown` or `missing`, as int32."""
+        xp, values = self._backend.xp, column.values
+        valid = self._all_valid if column.valid is None else column.valid
+        found = xp.empty(len(values), np.int32)
+        if not self.size:  # Its keys may have had no type, so it takes values of any.
+            found[:] = unknown if column.valid is None else xp.where(valid, unknown, missing)
+            return found
+        keys = self._to_keys(values)
+        self._backend.kernels.find(found, self._slots, self._seed, *self._stored, *keys, valid, first, unknown, missing)
+        if self._dtype is not None and (values.dtype == np.uint64) != (self._dtype == np.uint64):
+            # -1 and 2**64 - 1 have the same bits, and are different keys.
+            foreign = values.astype(np.int64) < 0
+            found[foreign if column.valid is None else foreign & valid] = unknown
+        return found
+
+    def _to_keys(self, values: Array | Strings) -> Keys:
+        if self._dtype is not None:
+            wide = np.float64 if self._dtype.kind == "f" else np.uint64 if self._dtype == np.uint64 else np.int64
+            values = values.astype(wide, copy=False)
+        return to_keys(self._backend, values, self._seed)
+
+    def _reserve_slots(self, keys: int) -> None:
+        if 2 * keys > len(self._slots):
+            self._slots = self._backend.xp.zeros(min(1 << (2 * keys - 1).bit_length(), 2**32), np.int32)
+            self._backend.kernels.place(self._stored.words[: self.size], self._slots, self._seed)
+
+    def _store_bytes(self, new: Strings) -> None:
+        # Keys stored before the first long one keep the zero offsets that growing gives them.
+        offsets = self._grown(self._stored.offsets, self.size + len(new) + 1)
+        used = int(offsets[self.size])
+        offsets[self.size : self.size + len(new) + 1] = new.offsets + used
+        data = self._grown(self._stored.data, used + len(new.data))
+        data[used : used + len(new.data)] = new.data
+        self._stored = Keys(self._stored.words, offsets, data)
+
+    def _grown(self, array: Array, length: int) -> Array:
+        if length <= len(array):
+            return array
+        grown = self._backend.xp.zeros(max(length, 2 * len(array)), array.dtype)
+        grown[: len(array)] = array
+        return grown

@@ -1,0 +1,100 @@
+"""Array code over keys: packing, hashing, gathering and ranking."""
+
+import numpy as np
+
+from etlcli.backends.base import Backend, Keys
+from etlcli.backends.column import Array, Strings
+from etlcli.backends.rows import FIRST_LONG_WORD
+
+_SIGN = np.int64(-(2**63))
+
+
+def to_keys(backend: Backend, values: Array | Strings, seed: int) -> Keys:
+    """Words rise with the values, except for long strings."""
+    xp = backend.xp
+    if isinstance(values, Strings):
+        words = xp.empty(len(values), np.int64)
+        backend.kernels.pack_strings(words, values.offsets, values.data, seed)
+        if len(words) and words.max() >= FIRST_LONG_WORD:
+            return Keys(words, values.offsets, values.data)
+    elif values.dtype.kind == "f":
+        words = _flip_negatives(xp.where(values == 0, 0.0, values).astype(np.float64).view(np.int64))  # -0 is 0
+    elif values.dtype == np.uint64:
+        words = values.view(np.int64) ^ _SIGN
+    else:
+        words = values.astype(np.int64, copy=False)
+    return Keys(words, xp.empty(0, np.int64), xp.empty(0, np.uint8))
+
+
+def from_keys(backend: Backend, keys: Keys, dtype: np.dtype | None) -> Array | Strings:
+    """The inverse of `to_keys`. No `dtype` means strings."""
+    if dtype is None:
+        lengths = backend.xp.empty(len(keys.words), np.int64)
+        backend.kernels.string_lengths(lengths, keys.words, keys.offsets)
+        strings = _allocate_strings(backend, lengths)
+        backend.kernels.unpack_strings(*keys, strings.offsets, strings.data)
+        return strings
+    if dtype.kind == "f":
+        return _flip_negatives(keys.words).view(np.float64).astype(dtype)
+    return (keys.words ^ _SIGN).view(dtype) if dtype == np.uint64 else keys.words.astype(dtype)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return bits ^ ((bits >> 63) & ~_SIGN)
+
+
+def _allocate_strings(backend: Backend, lengths: Array) -> Strings:
+    offsets = backend.xp.zeros(len(lengths) + 1, np.int64)
+    backend.xp.cumsum(lengths, out=offsets[1:])
+    return Strings(offsets, backend.xp.empty(int(offsets[-1]), np.uint8))
+
+
+def take(backend: Backend, values: Array | Strings, rows: Array) -> Array | Strings:
+    if not isinstance(values, Strings):
+        return values[rows]
+    starts = values.offsets[:-1][rows]
+    taken = _allocate_strings(backend, values.offsets[1:][rows] - starts)
+    backend.kernels.copy_strings(starts, values.data, taken.offsets, taken.data)
+    return taken
+
+
+def between(values: Array | Strings, start: int, end: int) -> Array | Strings:
+    """`values[start:end]`, without copying."""
+    if not isinstance(values, Strings):
+        return values[start:end]
+    offsets = values.offsets[start : end + 1]
+    first = int(offsets[0])
+    return Strings(offsets - first if first else offsets, values.data[first : int(offsets[-1])])
+
+
+def concatenate(backend: Backend, parts: list[Array | Strings]) -> Array | Strings:
+    xp = backend.xp
+    if len(parts) == 1:
+        return parts[0]
+    if not isinstance(parts[0], Strings):
+        return xp.concatenate(parts)
+    lengths = xp.concatenate([xp.diff(part.offsets) for part in parts])
+    offsets = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(lengths)])
+    return Strings(offsets, xp.concatenate([between(part, 0, len(part)).data for part in parts]))
+
+
+def xxh64(backend: Backend, values: Array | Strings) -> Array:
+    """Seed 0, of a string's bytes or an integer's 8 little-endian bytes."""
+    hashes = backend.xp.empty(len(values), np.uint64)
+    if isinstance(values, Strings):
+        backend.kernels.hash_strings(hashes, values.offsets, values.data)
+    else:
+        backend.kernels.hash_integers(hashes, values.astype(np.int64, copy=False))
+    return hashes
+
+
+def by_falling_count(backend: Backend, values: Array | Strings, counts: Array) -> tuple[Array | Strings, Array]:
+    """Distinct values and their counts, by falling count and then rising value."""
+    if not len(counts):
+        return values, counts
+    keys = to_keys(backend, values, seed=0)
+    if len(keys.offsets):
+        order = backend.rank_strings(values, counts)
+        return take(backend, values, order), counts[order]
+    words, counts = backend.rank_words(keys.words, counts)
+    return from_keys(backend, keys._replace(words=words), None if isinstance(values, Strings) else values.dtype), counts

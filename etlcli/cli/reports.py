@@ -1,0 +1,82 @@
+"""What the commands print."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from etlcli import dtypes
+from etlcli.expr.nodes import input_names
+from etlcli.fields import Tag
+from etlcli.workflow.graph import INPUT, Graph
+from etlcli.workflow.jobs import Result
+from etlcli.workflow.plan import Plan
+from etlcli.workflow.schema import OutputSchema
+
+
+def summarised(verb: str, output: Path, job: Callable[[], Result]) -> None:
+    start = time.monotonic()
+    result = job()
+    schema, seconds = result.schema, time.monotonic() - start
+    click.echo(f"{verb} {schema.rows:,} rows in {seconds:.1f} s on the {result.device.upper()}: {output}", err=True)
+    click.echo(f"slot_size_array: {schema.slot_size_array}", err=True)
+    for column in schema.columns:
+        if Tag.CATEGORICAL in column.tags and Tag.TARGET not in column.tags and column.name not in schema.slots:
+            message = "is tagged categorical but is not a slot: only Categorify and HashBucket bound their ids."
+            click.echo(f'"{column.name}" {message}', err=True)
+
+
+def print_schema(schema: OutputSchema) -> None:
+    rows = [
+        (column.name, column.dtype, f"{column.cardinality:,}" if column.cardinality else "", ", ".join(column.tags))
+        for column in schema.columns
+    ]
+    _print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", ["column", "type", "size", "tags"], rows)
+    click.echo(f"slot_size_array: {schema.slot_size_array}")
+
+
+def print_plan(graph: Graph, plan: Plan) -> None:
+    nodes = [
+        (
+            name,
+            ", ".join(node.spec.sources),
+            " > ".join(type(op).__name__ for op in node.ops),
+            _shortened([field.name for field, _ in plan.nodes[name]]),
+        )
+        for name, node in graph.nodes.items()
+    ]
+    _print_table("Graph", ["node", "from", "ops", "columns"], nodes)
+    passes = [
+        (f"fit {number}", str(len(requests)), _shortened(input_names(x for r in requests.values() for x in r.inputs)))
+        for number, requests in enumerate(plan.passes(), 1)
+    ]
+    _print_table(
+        "Passes", ["pass", "statistics", "reads"], [*passes, ("transform", "", _shortened(plan.input_columns()))]
+    )
+    outputs = [(field.name, dtypes.name_of(field.type), ", ".join(field.tags)) for field, _ in plan.outputs]
+    _print_table("Output schema", ["column", "type", "tags"], outputs)
+    needed = set(plan.input_columns(with_targets=False))
+    request = [(field.name, dtypes.name_of(field.type)) for field, _ in plan.nodes[INPUT] if field.name in needed]
+    _print_table("Request schema: the input without what feeds only targets", ["column", "type"], request)
+
+
+def _shortened(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 5 else f"{names[0]}, {names[1]} ... {names[-1]} ({len(names)})"
+
+
+def _print_table(title: str, headings: list[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*(cell if cell.isprintable() else ascii(cell) for cell in row))
+    # Column names are the user's text, never markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(title, style="bold")
+    console.print(table)
+    console.print()

@@ -1,0 +1,27 @@
+"""Errors that the user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class EtlError(Exception):
+    """A mistake in the call, the workflow or the data. The message says where, what and how to fix it."""
+
+
+class RowError(EtlError):
+    """A bad value, found where only its position in the batch is known."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message, row)
+        self.message, self.row = message, row
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else the first few."""
+    names = list(known)
+    by_lowercase = {known_name.lower(): known_name for known_name in names}
+    if close := get_close_matches(name.lower(), by_lowercase, n=1):
+        return f'did you mean "{by_lowercase[close[0]]}"?'
+    if not names:
+        return "there are none"
+    return "there are " + ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

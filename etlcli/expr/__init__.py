@@ -1,0 +1,1 @@
+"""Row-wise expressions and their one evaluator."""

@@ -1,0 +1,1 @@
+"""Synthetic data, for trying workflows and for benchmarks."""

@@ -1,0 +1,78 @@
+"""Count, mean, standard deviation and range."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Array, Column
+from etlcli.errors import EtlError
+from etlcli.stats.base import Accumulator, Fit, Statistic
+
+
+class MomentsFit(Fit):
+    kind: Literal["moments"] = "moments"
+    count: int
+    mean: float
+    std: float  # divides by count - 1
+    min: float
+    max: float
+
+    def identity(self) -> object:
+        scale = max(abs(self.min), abs(self.max)) or 1.0
+        shape = [round(value / scale, 9) + 0.0 for value in (self.mean, self.std, self.min, self.max)]  # -0 + 0 is 0
+        return [self.count, f"{scale:.9g}", *shape]
+
+
+class _Run(NamedTuple):
+    rows: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # of distances from the mean: raw squares would cancel on timestamps
+    min: float = math.inf
+    max: float = -math.inf
+
+
+def _merged(a: _Run, b: _Run) -> _Run:
+    if not a.rows or not b.rows:
+        return a if a.rows else b
+    rows, shift = a.rows + b.rows, b.mean - a.mean
+    squares = a.squares + b.squares + shift * shift * a.rows * b.rows / rows
+    return _Run(rows, a.mean + shift * b.rows / rows, squares, min(a.min, b.min), max(a.max, b.max))
+
+
+class _Sums(Accumulator):
+    def __init__(self, backend: Backend) -> None:
+        self._xp, self._run = backend.xp, _Run()
+
+    def add(self, column: Column) -> None:
+        xp = self._xp
+        values: Array = column.values
+        values = (values if column.valid is None else values[column.valid]).astype(np.float64, copy=False)
+        if not len(values):
+            return
+        with np.errstate(all="ignore"):  # `finish` reports infinities.
+            mean = values.sum() / len(values)
+            distances = values - mean
+            sums = xp.stack([mean, xp.square(distances, out=distances).sum(), values.min(), values.max()])
+        self._run = _merged(self._run, _Run(len(values), *sums.tolist()))
+
+    def run(self) -> _Run:
+        return self._run
+
+
+class Moments(Statistic[MomentsFit]):
+    def start(self, backend: Backend) -> Accumulator:
+        return _Sums(backend)
+
+    def finish(self, backend: Backend, runs: Sequence[_Run], folder: Path, file_stem: str) -> MomentsFit:
+        total = reduce(_merged, runs, _Run())
+        if not total.rows:
+            raise EtlError("has no values to learn from: every row is missing")
+        if not all(map(math.isfinite, total)) or (total.squares == 0 and total.min < total.max):
+            raise EtlError(f"cannot measure the spread of values from {total.min:g} to {total.max:g}; Clip them first")
+        std = math.sqrt(total.squares / max(total.rows - 1, 1))
+        return MomentsFit(count=total.rows, mean=total.mean, std=std, min=total.min, max=total.max)
