@@ -1,10 +1,11 @@
 """The kinds of op. An op's fields are its parameters: they drive validation and the JSON Schema."""
 
 from abc import abstractmethod
-from typing import Generic, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pydantic
 from pydantic import BaseModel, ConfigDict
 
 from etlcli import dtypes
@@ -28,6 +29,10 @@ Group = list[Feature]
 class Learner(Protocol):
     def __call__(self, name: str, statistic: Statistic[FitT], inputs: list[Feature]) -> FitT | Unfitted:
         """The statistic of the inputs' pooled values, or a stand-in until it has been learnt."""
+
+
+def parameter(description: str, default: Any = ...) -> Any:
+    return pydantic.Field(default, description=description)
 
 
 class Op(BaseModel):

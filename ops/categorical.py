@@ -12,7 +12,7 @@ from etlcli import dtypes
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.nodes import Coalesce, Expr, Hash, Lookup, Unfitted, call
 from etlcli.fields import Field
-from etlcli.ops.base import ColumnOp, Feature, Group, Learner, Op
+from etlcli.ops.base import ColumnOp, Feature, Group, Learner, Op, parameter
 from etlcli.stats.counts import Counts
 from etlcli.stats.vocabulary import Vocabulary
 
@@ -29,18 +29,20 @@ class Categorify(Op):
     The columns of a group share one vocabulary. Lists are encoded by element, and a missing list becomes empty.
     """
 
-    freq_threshold: _Count | dict[str, _Count] = 0
-    """Keep the keys seen at least this often. One number, or one for each column or group."""
-    max_size: _Count | dict[str, _Count] = 0
-    """The most ids, the reserved ones included; 0 for no limit. It excludes freq_threshold."""
-    num_buckets: _Buckets | dict[str, _Buckets] | None = None
-    """Spread out-of-vocabulary keys over this many ids, by their hash."""
-    encode_type: Literal["joint"] = "joint"
-    """How a group is encoded."""
-    name_sep: str = "_"
-    """Joins a group's column names into the name of its vocabulary."""
-    dtype: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int32"
-    """The type of the ids. A vocabulary too large for it is an error."""
+    freq_threshold: _Count | dict[str, _Count] = parameter(
+        "Keep the keys seen at least this often. One number, or one for each column or group.", 0
+    )
+    max_size: _Count | dict[str, _Count] = parameter(
+        "The most ids, the reserved ones included; 0 for no limit. It excludes freq_threshold.", 0
+    )
+    num_buckets: _Buckets | dict[str, _Buckets] | None = parameter(
+        "Spread out-of-vocabulary keys over this many ids, by their hash.", None
+    )
+    encode_type: Literal["joint"] = parameter("How a group is encoded.", "joint")
+    name_sep: str = parameter("Joins a group's column names into the name of its vocabulary.", "_")
+    dtype: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = parameter(
+        "The type of the ids. A vocabulary too large for it is an error.", "int32"
+    )
 
     def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
         names = [name for group in groups for name in self._names(group)]
@@ -103,10 +105,10 @@ class Categorify(Op):
 class HashBucket(ColumnOp):
     """XXH64 of the key, modulo the number of buckets, as int32. A missing key gives 0. It needs no fit."""
 
-    num_buckets: _Buckets | dict[str, _Buckets]
-    """One number, or one for each column."""
-    reserve_ids: bool = False
-    """Keep 0 for padding and 1 for missing keys, as Categorify does. The buckets then start at 2."""
+    num_buckets: _Buckets | dict[str, _Buckets] = parameter("One number, or one for each column.")
+    reserve_ids: bool = parameter(
+        "Keep 0 for padding and 1 for missing keys, as Categorify does. The buckets then start at 2.", False
+    )
 
     def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
         _require_known_columns("num_buckets", self.num_buckets, [field.name for group in groups for field, _ in group])

@@ -10,17 +10,15 @@ from pydantic import model_validator
 from etlcli import dtypes
 from etlcli.expr.nodes import Check, Expr, Number, call
 from etlcli.fields import Field, Tag
-from etlcli.ops.base import ColumnOp, FittedOp, constant_of, type_holding, widened
+from etlcli.ops.base import ColumnOp, FittedOp, constant_of, parameter, type_holding, widened
 from etlcli.stats.moments import Moments, MomentsFit
 
 
 class Clip(ColumnOp):
     """Hold values within bounds. A fractional bound turns integers into float64."""
 
-    min_value: int | float | None = None
-    """The lowest value."""
-    max_value: int | float | None = None
-    """The highest value. One of the two is required."""
+    min_value: int | float | None = parameter("The lowest value.", None)
+    max_value: int | float | None = parameter("The highest value. One of the two is required.", None)
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -69,8 +67,7 @@ class LogOp(ColumnOp):
 class Normalize(FittedOp[MomentsFit]):
     """Scale to zero mean and unit sample variance. A constant column becomes 0. Lists pool their elements."""
 
-    out_dtype: Literal["float32", "float64"] = "float32"
-    """The type written."""
+    out_dtype: Literal["float32", "float64"] = parameter("The type written.", "float32")
 
     def output_field(self, field: Field) -> Field:
         return field.require_numeric().with_element(dtypes.from_name(self.out_dtype)).tagged([Tag.CONTINUOUS])

@@ -8,16 +8,16 @@ from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.expr.nodes import Coalesce, Expr, IsMissing
 from etlcli.fields import Field
-from etlcli.ops.base import ColumnOp, Feature, Group, Learner, constant_of, type_holding, widened
+from etlcli.ops.base import ColumnOp, Feature, Group, Learner, constant_of, parameter, type_holding, widened
 
 
 class FillMissing(ColumnOp):
     """Replace missing values. A missing list becomes an empty one."""
 
-    fill_val: bool | int | float | str = 0
-    """Text for a string column, otherwise a number. The column widens only if it cannot hold the number."""
-    add_binary_cols: bool = False
-    """Also emit the boolean `<column>_filled`."""
+    fill_val: bool | int | float | str = parameter(
+        "Text for a string column, otherwise a number. The column widens only if it cannot hold the number.", 0
+    )
+    add_binary_cols: bool = parameter("Also emit the boolean `<column>_filled`.", False)
 
     def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
         filled = super().apply(groups, learn)

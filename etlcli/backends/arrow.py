@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
-from etlcli.backends.column import Array, Column, Lists, Strings
+from etlcli.backends.column import Array, Coded, Column, Lists, Strings
 from etlcli.errors import EtlError
 
 
@@ -12,6 +12,10 @@ def from_arrow(array: pa.Array) -> Column:
     dtype, rows, start = array.type, len(array), array.offset
     if pa.types.is_null(dtype):
         return Column(np.zeros(rows, dtypes.storage(dtype)), np.zeros(rows, bool))
+    if pa.types.is_dictionary(dtype):
+        indices = from_arrow(array.indices)
+        codes = indices.array if indices.valid is None else indices.array | (indices.valid.view(np.int8) - 1)
+        return Column(Coded(codes, from_arrow(array.dictionary).array), indices.valid)
     buffers = [b"" if buffer is None else buffer for buffer in array.buffers()]
     valid = _unpack(buffers[0], start, rows) if array.null_count else None
     if pa.types.is_boolean(dtype):

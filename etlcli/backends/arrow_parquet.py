@@ -1,7 +1,7 @@
 """Parquet through Arrow: all of it on the CPU, and on the GPU the types that cuDF would change."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -13,15 +13,20 @@ from etlcli import dtypes
 from etlcli.backends.files import DELTA_ENCODED, ParquetFile, Piece
 from etlcli.errors import EtlError
 
+_CODED = pa.dictionary(pa.int32(), pa.string())
+_SMALL_DICTIONARY_BYTES = 400_000
+
 
 @contextmanager
-def _opened(path: str) -> Iterator[pq.ParquetFile]:
+def _opened(path: str, coded: Sequence[str] = ()) -> Iterator[pq.ParquetFile]:
     try:
         # A read buffer streams pages, so a huge row group is never in memory whole.
         # Nanoseconds would silently wrap Spark's INT96 dates past the year 2262.
         with (
             pa.OSFile(path) as source,
-            pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us") as file,
+            pq.ParquetFile(
+                source, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us", read_dictionary=coded
+            ) as file,
         ):
             yield file
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
@@ -39,6 +44,23 @@ def describe(path: str) -> ParquetFile:
     layout = zlib.crc32(str(footer.schema).partition("\n")[2].encode())  # The first line is the object's address.
     row_groups = tuple(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
     return ParquetFile(path, types, layout, row_groups, origin=path)
+
+
+def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece]) -> pa.Schema:
+    """Ask for a dictionary type where the files hold a small one. Arrow reads a large one slower than plain strings."""
+    names = {name for name in candidates if schema.field(name).type == pa.string()}
+    names = {name for name in names if all(piece.file.types.get(name) == pa.string() for piece in pieces)}
+    if not names or not pieces:
+        return schema
+    with _opened(pieces[0].file.path) as file:
+        group = file.metadata.row_group(0)
+    small = {
+        chunk.path_in_schema
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.has_dictionary_page
+        and chunk.data_page_offset - chunk.dictionary_page_offset < min(group.num_rows // 2, _SMALL_DICTIONARY_BYTES)
+    }
+    return pa.schema(field.with_type(_CODED) if field.name in names & small else field for field in schema)
 
 
 def read(pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -68,7 +90,7 @@ def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa
         return
     stored = [name for name in schema.names if name in piece.file.types]
     at = starts[groups[0]]
-    with _opened(piece.file.path) as file:
+    with _opened(piece.file.path, [field.name for field in schema if field.type == _CODED]) as file:
         for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
             first, last = max(piece.start - at, 0), min(end - at, len(batch))
             at += len(batch)

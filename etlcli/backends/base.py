@@ -1,10 +1,10 @@
 """What a device provides. Everything above is array code over `xp`, written once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +14,14 @@ from etlcli.backends import arrow_parquet
 from etlcli.backends.arrow import from_arrow, to_arrow
 from etlcli.backends.column import Array, Batch, Column, Lists, Strings
 from etlcli.backends.files import Piece
-
-
-class Keys(NamedTuple):
-    """Keys as kernels take them: a word each, and bytes for those too long to fit in it (see `rows.py`)."""
-
-    words: Array  # int64
-    offsets: Array  # int64; empty when no key is long
-    data: Array  # uint8
+from etlcli.backends.kernels import Kernels
 
 
 class Backend(ABC):
     name: str
     xp: Any
     """The array namespace: NumPy or CuPy."""
-    kernels: Any
-    """The compiled loops over `rows.py`. Each takes the same arguments on every device."""
+    kernels: Kernels
     most_batch_rows: int
     """Narrow batches stop here, before their columns outgrow the cache."""
     fit_tasks_per_worker: int
@@ -49,17 +41,10 @@ class Backend(ABC):
         return nullcontext()
 
     @abstractmethod
-    def to_host(self, array: Array) -> Array: ...
+    def to_device(self, array: Array) -> Array: ...
 
     @abstractmethod
-    def insert(
-        self, slots: Array, seed: int, stored: Keys, size: int, counts: Array, keys: Keys, valid: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        """Give new keys the positions from `size` on, and add to `counts`; `stored` and `slots` have room.
-
-        Returns each row's position (-1 where not valid) and the rows that brought the new keys. Their words are
-        stored, their bytes are left to the caller. Empty `valid` and `weights` stand for all true and all 1.
-        """
+    def to_host(self, array: Array) -> Array: ...
 
     @abstractmethod
     def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
@@ -79,17 +64,22 @@ class Backend(ABC):
         """`values[rows]`, where -1 is the last."""
         return values[rows]
 
-    def read(self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterator[Batch]:
-        """The pieces' rows in order, as `schema`'s types, at most `batch_rows` at a time."""
-        for batch in arrow_parquet.read(pieces, schema, batch_rows):
-            yield Batch(len(batch), dict(zip(schema.names, map(self.from_arrow, batch.columns), strict=True)))
+    @abstractmethod
+    def read(
+        self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        """The pieces' rows in order, as `schema`'s types, at most `batch_rows` at a time.
+
+        The `codable` columns may come as `Coded`.
+        """
 
     def write(self, path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> None:
         arrays = ([self.to_arrow(batch.columns[field.name], field.type) for field in schema] for batch in batches)
         arrow_parquet.write(path, schema, (pa.RecordBatch.from_arrays(columns, schema=schema) for columns in arrays))
 
     def from_arrow(self, array: pa.Array) -> Column | pa.Array:
-        return _moved(from_arrow(array), self.xp.asarray) if dtypes.is_computable(array.type) else array
+        computable = dtypes.is_computable(dtypes.canonical(array.type))
+        return _moved(from_arrow(array), self.to_device) if computable else array
 
     def to_arrow(self, column: Column | pa.Array, dtype: pa.DataType) -> pa.Array:
         return to_arrow(_moved(column, self.to_host), dtype) if isinstance(column, Column) else column

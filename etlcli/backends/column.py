@@ -19,6 +19,17 @@ class Strings:
 
 
 @dataclass(frozen=True, slots=True)
+class Coded:
+    """String i is `dictionary[codes[i]]`, or missing at -1. Only counting, lookups and hashing take this form."""
+
+    codes: Array  # int32
+    dictionary: Strings
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
+@dataclass(frozen=True, slots=True)
 class Lists:
     """Row i holds the elements `offsets[i]:offsets[i + 1]`. A missing list is empty."""
 
@@ -30,9 +41,18 @@ class Lists:
 class Column:
     """Values, or the elements of lists end to end. Where `valid` is false, the value is arbitrary."""
 
-    values: Array | Strings
+    values: Array | Strings | Coded
     valid: Array | None = None  # bool; None when no value is missing
     lists: Lists | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.values, Strings | Coded)
+
+    @property
+    def array(self) -> Array:
+        """The values of a column that is known not to be text."""
+        return self.values
 
 
 @dataclass(frozen=True, slots=True)

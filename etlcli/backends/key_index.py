@@ -4,9 +4,10 @@ import secrets
 
 import numpy as np
 
-from etlcli.backends.base import Backend, Keys
-from etlcli.backends.column import Array, Column, Strings
-from etlcli.backends.keys import from_keys, take, to_keys
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Array, Coded, Column, Strings
+from etlcli.backends.kernels import Keys, Table
+from etlcli.backends.keys import from_keys, spread, take, to_keys
 from etlcli.errors import EtlError
 
 MAX_KEYS = 2**31 - 2
@@ -43,8 +44,11 @@ class KeyIndex:
     def counts(self) -> Array:
         return self._counts[: self.size].copy()
 
-    def add(self, column: Column, weights: Array | None = None) -> Array:
-        """Count each value once, or by its weight. Returns its position, or -1 where it is missing."""
+    def add(self, column: Column, weights: Array | None = None, out: Array | None = None) -> None:
+        """Count each value once, or by its weight. `out` receives its position, or -1 where it is missing."""
+        if isinstance(column.values, Coded):
+            self._add_coded(column.values, out)
+            return
         keys = self._to_keys(column.values)
         most = self.size + len(keys.words)
         if most > MAX_KEYS:
@@ -54,32 +58,44 @@ class KeyIndex:
         self._counts = self._grown(self._counts, most)
         valid = self._all_valid if column.valid is None else column.valid
         weights = self._unweighted if weights is None else weights
-        positions, new_rows = self._backend.insert(
-            self._slots, self._seed, self._stored, self.size, self._counts, keys, valid, weights
-        )
+        positions = self._backend.xp.empty(len(keys.words), np.int32) if out is None else out
+        new_rows = self._backend.kernels.insert(positions, self._table(), self._counts, keys, valid, weights)
         if len(new_rows) and (len(keys.offsets) or len(self._stored.offsets)):
             self._store_bytes(take(self._backend, column.values, new_rows))
         self.size += len(new_rows)
-        return positions
 
     def find(self, column: Column, first: int, unknown: int, missing: int) -> Array:
         """For each value, `first` plus its position, or else `unknown` or `missing`, as int32."""
         xp, values = self._backend.xp, column.values
+        if isinstance(values, Coded):
+            return spread(
+                self._backend, self.find(Column(values.dictionary), first, unknown, missing), values.codes, missing
+            )
         valid = self._all_valid if column.valid is None else column.valid
         found = xp.empty(len(values), np.int32)
         if not self.size:  # Its keys may have had no type, so it takes values of any.
             found[:] = unknown if column.valid is None else xp.where(valid, unknown, missing)
             return found
         keys = self._to_keys(values)
-        self._backend.kernels.find(found, self._slots, self._seed, *self._stored, *keys, valid, first, unknown, missing)
-        if self._dtype is not None and (values.dtype == np.uint64) != (self._dtype == np.uint64):
+        self._backend.kernels.find(found, self._table(), keys, valid, first, unknown, missing)
+        if self._dtype is not None and (column.array.dtype == np.uint64) != (self._dtype == np.uint64):
             # -1 and 2**64 - 1 have the same bits, and are different keys.
-            foreign = values.astype(np.int64) < 0
+            foreign = column.array.astype(np.int64) < 0
             found[foreign if column.valid is None else foreign & valid] = unknown
         return found
 
+    def _add_coded(self, values: Coded, out: Array | None) -> None:
+        xp, entries = self._backend.xp, len(values.dictionary)
+        uses, positions = xp.bincount(values.codes + 1, minlength=entries + 1)[1:], xp.empty(entries, np.int32)
+        self.add(Column(values.dictionary, uses > 0), uses, positions)
+        if out is not None:
+            out[:] = spread(self._backend, positions, values.codes, -1)
+
+    def _table(self) -> Table:
+        return Table(self._slots, self._seed, self._stored, self.size)
+
     def _to_keys(self, values: Array | Strings) -> Keys:
-        if self._dtype is not None:
+        if self._dtype is not None and not isinstance(values, Strings):
             wide = np.float64 if self._dtype.kind == "f" else np.uint64 if self._dtype == np.uint64 else np.int64
             values = values.astype(wide, copy=False)
         return to_keys(self._backend, values, self._seed)

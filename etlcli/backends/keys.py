@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from etlcli.backends.base import Backend, Keys
-from etlcli.backends.column import Array, Strings
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Array, Coded, Strings
+from etlcli.backends.kernels import Keys
 from etlcli.backends.rows import FIRST_LONG_WORD
 
 _SIGN = np.int64(-(2**63))
@@ -78,8 +79,16 @@ def concatenate(backend: Backend, parts: list[Array | Strings]) -> Array | Strin
     return Strings(offsets, xp.concatenate([between(part, 0, len(part)).data for part in parts]))
 
 
-def xxh64(backend: Backend, values: Array | Strings) -> Array:
+def spread(backend: Backend, results: Array, positions: Array, missing: int) -> Array:
+    """From a result for each distinct value to one for each row. Position -1 gets `missing`."""
+    xp = backend.xp
+    return backend.gather(xp.concatenate([results, xp.full(1, missing, results.dtype)]), positions)
+
+
+def xxh64(backend: Backend, values: Array | Strings | Coded) -> Array:
     """Seed 0, of a string's bytes or an integer's 8 little-endian bytes."""
+    if isinstance(values, Coded):
+        return spread(backend, xxh64(backend, values.dictionary), values.codes, 0)
     hashes = backend.xp.empty(len(values), np.uint64)
     if isinstance(values, Strings):
         backend.kernels.hash_strings(hashes, values.offsets, values.data)

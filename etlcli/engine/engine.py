@@ -1,6 +1,6 @@
 """How a job runs: the device, the workers, and the sizes of tasks and batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, islice
 from typing import NamedTuple, TypeVar
@@ -62,7 +62,7 @@ class Engine:
 
     def partitions(self, rows: int) -> list[Partition]:
         """Of about `rows` rows, and at least one. Reading into a row group decodes its start, so few are cut."""
-        rows = max(rows, _SMALLEST_TASK_ROWS)
+        rows = max(rows, min(self._batch_rows or _SMALLEST_TASK_ROWS, _SMALLEST_TASK_ROWS))
         pieces: list[list[Piece]] = [[]]
         held = 0
         for file in self.dataset.files:
@@ -78,11 +78,16 @@ class Engine:
         return [Partition(start, run) for start, run in zip(starts, pieces, strict=False)]
 
     def map_batches(
-        self, partition: Partition, columns: Sequence[str], batch_rows: int, function: Callable[[Batch, int], _T]
+        self,
+        partition: Partition,
+        columns: Sequence[str],
+        codable: Collection[str],
+        batch_rows: int,
+        function: Callable[[Batch, int], _T],
     ) -> Iterator[_T]:
         """Call `function` with each batch and its first row in the dataset."""
         if columns:
-            batches = self.backend.read(partition.pieces, self.dataset.schema(columns), batch_rows)
+            batches = self.backend.read(partition.pieces, self.dataset.schema(columns), batch_rows, codable)
         else:
             batches = (Batch(min(batch_rows, left), {}) for left in range(partition.rows, 0, -batch_rows))
         at = partition.first_row

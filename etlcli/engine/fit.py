@@ -17,7 +17,7 @@ from etlcli.engine.engine import Engine, Partition
 from etlcli.engine.runner import Stage
 from etlcli.errors import EtlError
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, input_names
+from etlcli.expr.nodes import Expr, Hash, bare_keys, input_names
 from etlcli.stats.base import Fit, Statistic
 
 _ROWS_PER_FOOTER_READ = 6000
@@ -106,13 +106,14 @@ def _fold(
         at = first_row - partition.first_row
         for key, request in requests.items():
             for i, expr in enumerate(request.inputs):
-                positions = accumulators[key].add(evaluate(backend, expr, batch.columns, {}))
-                if (key, i) in kept:
-                    kept[key, i][at : at + batch.rows] = positions
+                positions = kept[key, i][at : at + batch.rows] if (key, i) in kept else None
+                accumulators[key].add(evaluate(backend, expr, batch.columns, {}), positions)
         return batch.rows
 
     columns = input_names(expr for request in requests.values() for expr in request.inputs)
-    for rows in engine.map_batches(partition, columns, engine.batch_rows(columns), add):
+    # Counting takes a key in any form that hashing does.
+    codable = bare_keys(Hash(x) if r.statistic.keyed else x for r in requests.values() for x in r.inputs)
+    for rows in engine.map_batches(partition, columns, codable, engine.batch_rows(columns), add):
         stage.advance(rows * share)
     folded = {key: _Folded(accumulators.pop(key).run(), {}) for key in requests}
     for key, i in list(kept):

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from etlcli import dtypes
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Batch, Column, Strings
+from etlcli.backends.column import Array, Batch, Column
 from etlcli.backends.files import DELTA_ENCODED
 from etlcli.engine.engine import Engine, Partition
 from etlcli.engine.fit import Positions
 from etlcli.engine.runner import Stage
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, Input, KeyTable, Lookup, input_names, walk
+from etlcli.expr.nodes import Expr, Input, KeyTable, Lookup, bare_keys, input_names, walk
 from etlcli.fields import Field
 from etlcli.io.folders import part_name
 from etlcli.ops.base import Feature
@@ -91,12 +91,13 @@ def _write(
         stage.advance(batch.rows)
         return Batch(batch.rows, columns)
 
-    columns = input_names((output.expr for output in outputs), encoded)
+    roots = [output.expr for output in outputs]
+    columns, codable = input_names(roots, encoded), bare_keys(roots, encoded)
     schema = pa.schema(
         pa.field(field.name, field.type, field.nullable, DELTA_ENCODED if field.cardinality else None)
         for field, _ in outputs
     )
-    backend.write(path, schema, engine.map_batches(partition, columns, batch_rows, transformed))
+    backend.write(path, schema, engine.map_batches(partition, columns, codable, batch_rows, transformed))
 
 
 def _ids(backend: Backend, runs: list[_Encoded], start: int, end: int) -> Column:
@@ -109,7 +110,7 @@ def _ids(backend: Backend, runs: list[_Encoded], start: int, end: int) -> Column
 
 
 def _narrowed(column: Column, field: Field) -> Column:
-    if isinstance(column.values, Strings):
+    if column.is_text:
         return column
     with np.errstate(all="ignore"):  # Values under a null are arbitrary.
-        return replace(column, values=column.values.astype(dtypes.storage(field.element), copy=False))
+        return replace(column, values=column.array.astype(dtypes.storage(field.element), copy=False))

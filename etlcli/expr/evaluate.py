@@ -38,8 +38,7 @@ class _Evaluation:
                 return self._call(node)
             case Cast(operand, dtype):
                 x = self.column(operand)
-                values: Array = x.values
-                return Column(values.astype(dtype, copy=False), x.valid, x.lists)
+                return Column(x.array.astype(dtype, copy=False), x.valid, x.lists)
             case Coalesce(operand, filler):
                 x = self.column(operand)
                 return _complete(x.values if x.valid is None else self._filled(x, filler), x)
@@ -58,7 +57,7 @@ class _Evaluation:
         raise TypeError(f"cannot evaluate {type(node).__name__}")
 
     def _nan_as_missing(self, x: Column) -> Column:
-        if isinstance(x.values, Strings) or x.values.dtype.kind != "f" or not (nan := self._xp.isnan(x.values)).any():
+        if x.is_text or x.array.dtype.kind != "f" or not (nan := self._xp.isnan(x.values)).any():
             return x
         return replace(x, valid=~nan if x.valid is None else x.valid & ~nan)
 
@@ -82,11 +81,11 @@ class _Evaluation:
 
     def _check(self, node: Check) -> None:
         condition = self.column(node.condition)
-        passed: Array = condition.values if condition.valid is None else ~condition.valid | condition.values
+        passed = condition.array if condition.valid is None else ~condition.valid | condition.array
         if passed.all():
             return
         at = int(self._xp.argmin(passed))
-        shown: Array = self.column(node.shown).values
+        shown = self.column(node.shown).array
         row = at if condition.lists is None else int((condition.lists.offsets <= at).sum()) - 1
         raise RowError(node.message.replace("{value}", str(shown[at].item())), row)
 

@@ -143,3 +143,11 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
 
 def input_names(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[str]:
     return list(dict.fromkeys(node.name for node in walk(roots, known) if isinstance(node, Input)))
+
+
+def bare_keys(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
+    """The inputs that nothing reads but `Hash` and `Lookup`."""
+    roots = list(roots)
+    nodes = list(walk(roots, known))
+    others = [*roots, *(x for node in nodes if not isinstance(node, Hash | Lookup) for x in node.operands)]
+    return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}

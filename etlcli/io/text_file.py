@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import duckdb
 import numpy as np
@@ -101,7 +102,7 @@ class TextFile:
     def _records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not blank, with the line that it starts on."""
         csv.field_size_limit(MAX_LINE_BYTES)
-        quoting = csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE
         with self._text() as text:
             lines = islice(iter(lambda: text.readline(MAX_LINE_BYTES), ""), self._options.skip_rows, None)
             if len(delimiter) > 1:  # The csv module splits on one character.

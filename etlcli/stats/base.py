@@ -28,8 +28,8 @@ class Accumulator(ABC):
     """Belongs to one task."""
 
     @abstractmethod
-    def add(self, column: Column) -> Array | None:
-        """A keyed statistic returns each value's position in its run's `values`, or -1 where it is missing."""
+    def add(self, column: Column, positions: Array | None) -> None:
+        """A keyed statistic may be given `positions`, to fill with each value's place in its run's `values`, or -1."""
 
     @abstractmethod
     def run(self) -> Any:

@@ -26,9 +26,9 @@ class _Counter(Accumulator):
     def __init__(self, index: KeyIndex) -> None:
         self._index, self._rows = index, 0
 
-    def add(self, column: Column) -> Array:
+    def add(self, column: Column, positions: Array | None) -> None:
         self._rows += len(column.values)
-        return self._index.add(column)
+        self._index.add(column, out=positions)
 
     def run(self) -> CountedRun:
         return CountedRun(self._index.values(), self._index.counts(), self._rows)

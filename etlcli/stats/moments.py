@@ -48,9 +48,9 @@ class _Sums(Accumulator):
     def __init__(self, backend: Backend) -> None:
         self._xp, self._run = backend.xp, _Run()
 
-    def add(self, column: Column) -> None:
+    def add(self, column: Column, positions: Array | None) -> None:
         xp = self._xp
-        values: Array = column.values
+        values = column.array
         values = (values if column.valid is None else values[column.valid]).astype(np.float64, copy=False)
         if not len(values):
             return

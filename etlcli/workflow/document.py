@@ -95,9 +95,10 @@ def _steps_in(data: Any, location: KeyPath) -> KeyPath:
     """The location without pydantic's names for the branches of unions."""
     steps = []
     for step in location:
-        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+        parts = dict(enumerate(data)) if isinstance(data, list) else data
+        if isinstance(parts, dict) and step in parts:
             steps.append(step)
-            data = data[step]
+            data = parts[step]
     return tuple(steps)
 
 

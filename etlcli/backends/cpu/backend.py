@@ -1,15 +1,17 @@
 """The CPU backend."""
 
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from etlcli.backends import host
+from etlcli.backends import arrow_parquet, host
 from etlcli.backends.arrow import to_arrow
-from etlcli.backends.base import Backend, Keys
-from etlcli.backends.column import Array, Column, Strings
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.cpu import kernels
+from etlcli.backends.files import Piece
 
 
 class CpuBackend(Backend):
@@ -28,15 +30,17 @@ class CpuBackend(Backend):
     def batch_bytes(self, workers: int) -> int:
         return min(48 << 20, self.free_memory() // (16 * workers))
 
-    def to_host(self, array: Array) -> Array:
+    def read(
+        self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        for batch in arrow_parquet.read(pieces, arrow_parquet.with_codes(schema, codable, pieces), batch_rows):
+            yield Batch(len(batch), dict(zip(schema.names, map(self.from_arrow, batch.columns), strict=True)))
+
+    def to_device(self, array: Array) -> Array:
         return array
 
-    def insert(
-        self, slots: Array, seed: int, stored: Keys, size: int, counts: Array, keys: Keys, valid: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        positions, new_rows = np.empty(len(keys.words), np.int32), np.empty(len(keys.words), np.int32)
-        added = kernels.insert(positions, new_rows, slots, seed, *stored, size, counts, *keys, valid, weights)
-        return positions, new_rows[:added]
+    def to_host(self, array: Array) -> Array:
+        return array
 
     def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
         # Sorting values is vectorised and several times as fast as finding an order, and there are few distinct
@@ -72,4 +76,6 @@ class CpuBackend(Backend):
         return (values ^ filler) * valid ^ filler if filler else values * valid
 
     def gather(self, values: Array, rows: Array) -> Array:
-        return values.take(rows)
+        taken = np.empty(len(rows), values.dtype)
+        kernels.gather(taken, values, rows)
+        return taken

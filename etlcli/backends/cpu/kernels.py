@@ -11,9 +11,12 @@ from numba.extending import intrinsic
 
 from etlcli.backends import rows
 from etlcli.backends.column import Array
+from etlcli.backends.kernels import Keys, Table
 
 _AHEAD = 16
 """Rows between asking for a slot and using it: about one memory latency."""
+_BLOCK = 1024
+"""Rows whose slots stay in cache between the steps of a lookup."""
 
 
 def _kernel(loop: Callable[..., Any]) -> Any:
@@ -82,8 +85,49 @@ def place(words: Array, slots: Array, seed: int) -> None:
 
 
 @_kernel
-def find(
+def _guess(
+    positions: Array,
+    misses: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    words: Array,
+    valid: Array,
+    long: bool,
+) -> int:
+    """Settle the rows that are missing (-1) or in their home slot, and list the others. Returns their number.
+
+    Neither loop branches on the data, so the processor overlaps their cache misses and mispredicts nothing.
+    """
+    homes = positions.view(np.uint32)
+    for i in range(len(words)):
+        homes[i] = rows.home_slot(words[i], seed, slots)
+        _prefetch(slots, uint64(homes[i]))
+    for i in range(len(words)):
+        positions[i] = slots[homes[i]] - 1
+        _prefetch(stored_words, int64(positions[i]))
+    highest_exact_word = rows.FIRST_LONG_WORD - 1 if long else 2**63 - 1
+    missed = uint64(0)
+    for i in range(len(words)):
+        position, present = positions[i], int64(valid[i]) if len(valid) else 1
+        found = (
+            (position >= 0) & (stored_words[uint64(max(position, 0))] == words[i]) & (words[i] <= highest_exact_word)
+        )
+        positions[i] = position | (present - 1)
+        misses[missed] = i
+        missed += uint64(present & (1 - found))
+    return int64(missed)
+
+
+def find(found: Array, table: Table, keys: Keys, valid: Array, first: int, unknown: int, missing: int) -> None:
+    misses = np.empty(_BLOCK, np.int32)
+    _find(found, misses, table.slots, table.seed, *table.stored, *keys, valid, first, unknown, missing)
+
+
+@_kernel
+def _find(
     found: Array,
+    misses: Array,
     slots: Array,
     seed: int,
     stored_words: Array,
@@ -97,65 +141,89 @@ def find(
     unknown: int,
     missing: int,
 ) -> None:
-    for i in range(len(found)):
-        if i + _AHEAD < len(words):
-            _prefetch(slots, rows.home_slot(words[i + _AHEAD], seed, slots))
-        position = rows.find_position(
-            slots, seed, stored_words, stored_offsets, stored_data, words[i], offsets, data, i
-        )
-        found[i] = unknown if position < 0 else first + position
-    for i in range(len(valid)):
-        found[i] = found[i] if valid[i] else missing
+    for start in range(0, len(words), _BLOCK):
+        end = start + _BLOCK
+        block = found[start:end]
+        missed = _guess(block, misses, slots, seed, stored_words, words[start:end], valid[start:end], len(offsets) > 0)
+        for j in range(len(block)):
+            block[j] = missing if block[j] < 0 else first + block[j]
+        for j in range(missed):
+            i = start + misses[j]
+            position = rows.find_position(
+                slots, seed, stored_words, stored_offsets, stored_data, words[i], offsets, data, i
+            )
+            found[i] = unknown if position < 0 else first + position
+
+
+def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Array, weights: Array) -> Array:
+    new_rows, misses = np.empty(len(positions), np.int32), np.empty(_BLOCK, np.int32)
+    added = _insert(positions, new_rows, misses, table.slots, table.seed, *table.stored, table.size, *keys, valid)
+    _count(counts, positions, weights)
+    return new_rows[:added]
 
 
 @_kernel
-def insert(
+def _insert(
     positions: Array,
     new_rows: Array,
+    misses: Array,
     slots: Array,
     seed: int,
     stored_words: Array,
     stored_offsets: Array,
     stored_data: Array,
     old_size: int,
-    counts: Array,
     words: Array,
     offsets: Array,
     data: Array,
     valid: Array,
-    weights: Array,
 ) -> int:
     """Returns the number of new keys."""
     size = old_size
-    for i in range(len(words)):
-        if i + _AHEAD < len(words):
-            _prefetch(slots, rows.home_slot(words[i + _AHEAD], seed, slots))
-        if len(valid) and not valid[i]:
-            positions[i] = -1
-            continue
-        word = words[i]
-        slot = rows.home_slot(word, seed, slots)
-        while True:
-            position = int64(slots[slot]) - 1
-            if position < 0:
-                position = size
-                stored_words[position], new_rows[position - old_size] = word, i
-                size += 1
-                slots[slot] = size
-                break
-            if stored_words[uint64(position)] == word:
-                if not rows.is_long(word, offsets):
+    for start in range(0, len(words), _BLOCK):
+        end = start + _BLOCK
+        block = positions[start:end]
+        missed = _guess(block, misses, slots, seed, stored_words, words[start:end], valid[start:end], len(offsets) > 0)
+        for j in range(missed):
+            i = start + misses[j]
+            word = words[i]
+            slot = rows.home_slot(word, seed, slots)
+            while True:
+                position = int64(slots[slot]) - 1
+                if position < 0:
+                    position = size
+                    stored_words[position], new_rows[position - old_size] = word, i
+                    size += 1
+                    slots[slot] = size
                     break
-                # The bytes of a key that this batch brought are still only in the batch.
-                if position >= old_size:
-                    if rows.same_bytes(offsets, data, i, offsets, data, int64(new_rows[position - old_size])):
+                if stored_words[uint64(position)] == word:
+                    if not rows.is_long(word, offsets):
                         break
-                elif rows.same_bytes(offsets, data, i, stored_offsets, stored_data, position):
-                    break
-            slot = rows.next_slot(slot, slots)
-        positions[i] = position
-        counts[uint64(position)] += weights[i] if len(weights) else 1
+                    # The bytes of a key that this batch brought are still only in the batch.
+                    if position >= old_size:
+                        if rows.same_bytes(offsets, data, i, offsets, data, int64(new_rows[position - old_size])):
+                            break
+                    elif rows.same_bytes(offsets, data, i, stored_offsets, stored_data, position):
+                        break
+                slot = rows.next_slot(slot, slots)
+            positions[i] = position
     return size - old_size
+
+
+@_kernel
+def _count(counts: Array, positions: Array, weights: Array) -> None:
+    for i in range(len(positions)):
+        position = int64(positions[i])
+        if i + 4 * _AHEAD < len(positions):
+            _prefetch(counts, int64(positions[i + 4 * _AHEAD]))
+        # A missing row adds 0 to the first count, which is cheaper than a branch.
+        counts[uint64(position & ~(position >> 63))] += (weights[i] if len(weights) else 1) & ~(position >> 63)
+
+
+@_kernel
+def gather(taken: Array, values: Array, positions: Array) -> None:
+    for i in range(len(taken)):
+        taken[i] = values[positions[i]]
 
 
 _SMALL_LOGS = np.log1p(np.arange(4096, dtype=np.float64))

@@ -2,19 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import cupy as cp
-import numpy as np
 import pyarrow as pa
 import pylibcudf as plc
 import rmm
 from rmm.allocators.cupy import rmm_cupy_allocator
 
 from etlcli.backends import arrow_parquet, host
-from etlcli.backends.base import Backend, Keys
+from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.files import Piece, windows
 from etlcli.backends.gpu import cudf_parquet, kernels
@@ -54,13 +53,11 @@ class GpuBackend(Backend):
             finally:
                 stream.synchronize()
 
+    def to_device(self, array: Array) -> Array:
+        return cp.asarray(array)
+
     def to_host(self, array: Array) -> Array:
         return cp.asnumpy(array)
-
-    def insert(
-        self, slots: Array, seed: int, stored: Keys, size: int, counts: Array, keys: Keys, valid: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        return kernels.insert(cp, slots, seed, stored, size, counts, keys, valid, weights)
 
     def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
         # Two stable radix sorts beat one sort that compares both columns.
@@ -71,7 +68,9 @@ class GpuBackend(Backend):
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
         return _sorted_order([to_cudf(Column(-counts), pa.int64()), to_cudf(Column(strings), pa.string())])
 
-    def read(self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterator[Batch]:
+    def read(
+        self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
+    ) -> Iterator[Batch]:
         for window in windows(pieces, batch_rows):
             rows = sum(piece.rows for piece in window)
             columns = cudf_parquet.read(window, schema)
@@ -88,4 +87,4 @@ class GpuBackend(Backend):
 def _sorted_order(columns: list[plc.Column]) -> Array:
     ascending, nulls = [plc.types.Order.ASCENDING] * len(columns), [plc.types.NullOrder.AFTER] * len(columns)
     order = plc.sorting.stable_sorted_order(plc.Table(columns), ascending, nulls, STREAM)
-    return from_cudf(order, pa.int32()).values.astype(np.int32, copy=False)
+    return from_cudf(order, pa.int32()).array

@@ -6,10 +6,12 @@ import cupy as cp
 import numpy as np
 import pyarrow as pa
 import pylibcudf as plc
-from rmm.pylibrmm.stream import PER_THREAD_DEFAULT_STREAM as STREAM
+from rmm.pylibrmm.stream import PER_THREAD_DEFAULT_STREAM
 
 from etlcli import dtypes
 from etlcli.backends.column import Array, Column, Lists, Strings
+
+STREAM = PER_THREAD_DEFAULT_STREAM
 
 
 def cudf_type(dtype: pa.DataType) -> plc.DataType:

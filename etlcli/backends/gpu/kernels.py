@@ -8,6 +8,7 @@ from numba import cuda, int32, int64
 
 from etlcli.backends import rows
 from etlcli.backends.column import Array
+from etlcli.backends.kernels import Keys, Table
 
 _BLOCK = 256
 _HOT = 2048
@@ -93,7 +94,7 @@ def place(words: Array, slots: Array, seed: int) -> None:
 
 
 @_kernel(f"i4[], i4[], i8, {_KEYS}, {_KEYS}, b1[], i8, i8, i8")
-def find(
+def _find(
     found: Array,
     slots: Array,
     seed: int,
@@ -190,14 +191,16 @@ def _count(positions: Array, slot_of_row: Array, slots: Array, counts: Array, va
             cuda.atomic.add(counts, j, hot[j])
 
 
-def insert(
-    xp: Any, slots: Array, seed: int, stored: Any, size: int, counts: Array, keys: Any, valid: Array, weights: Array
-) -> tuple[Array, Array]:
-    """`Backend.insert`, in three steps because threads cannot agree on positions while they race for slots."""
-    rows_in = len(keys.words)
-    slot_of_row, is_new, positions = xp.empty(rows_in, np.uint32), xp.zeros(rows_in, bool), xp.empty(rows_in, np.int32)
-    _claim(slot_of_row, is_new, slots, seed, *stored, *keys, valid)
-    new_rows = xp.flatnonzero(is_new)
-    _settle(new_rows, slot_of_row, slots, stored.words, size, keys.words)
-    _count(positions, slot_of_row, slots, counts, valid, weights)
-    return positions, new_rows
+def find(found: Array, table: Table, keys: Keys, valid: Array, first: int, unknown: int, missing: int) -> None:
+    _find(found, table.slots, table.seed, *table.stored, *keys, valid, first, unknown, missing)
+
+
+def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Array, weights: Array) -> Array:
+    """In three steps, because threads cannot agree on positions while they race for slots."""
+    # NumPy hands these calls to CuPy, which this module then need not import to be simulated and compiled.
+    slot_of_row, is_new = np.empty_like(positions, np.uint32), np.zeros_like(positions, bool)
+    _claim(slot_of_row, is_new, table.slots, table.seed, *table.stored, *keys, valid)
+    new_rows = np.flatnonzero(is_new)
+    _settle(new_rows, slot_of_row, table.slots, table.stored.words, table.size, keys.words)
+    _count(positions, slot_of_row, table.slots, counts, valid, weights)
+    return new_rows

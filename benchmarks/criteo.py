@@ -1,0 +1,160 @@
+"""The Criteo job beside its peers: python benchmarks/criteo.py [--device gpu]. docs/performance.md has the method."""
+
+import argparse
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import numpy as np
+from peers.job import DENSE, KEYS
+
+PEERS = Path(__file__).parent / "peers"
+ETL = [sys.executable, "-m", "etlcli"]
+
+
+@dataclass
+class Measure:
+    process_seconds: float
+    seconds: float  # what is compared: the whole process on the CPU, first read to last write on the GPU
+    memory: int
+    device_memory: int
+
+
+@contextmanager
+def device_memory_samples():
+    import pynvml
+
+    pynvml.nvmlInit()
+    device, samples, done = pynvml.nvmlDeviceGetHandleByIndex(0), [], threading.Event()
+
+    def sample():
+        while not done.wait(0.05):
+            samples.append(pynvml.nvmlDeviceGetMemoryInfo(device).used)
+
+    threading.Thread(target=sample).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+def measure(command, gpu=False):
+    with tempfile.TemporaryFile("w+") as log, device_memory_samples() if gpu else nullcontext([0]) as samples:
+        start = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+        elapsed = time.perf_counter() - start
+        log.seek(0)
+        printed = log.read()
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{printed[-3000:]}")
+    work = re.search(r"work_seconds=(\S+)", printed)
+    return Measure(elapsed, float(work[1]) if work else elapsed, usage.ru_maxrss * 1024, max(samples))
+
+
+def fingerprint(output, exact_keys):
+    """Sums over small groups of rows, picked by their ids: one wrong value shows, and the rows' order does not."""
+    row = f"hash({', '.join(f'{name}::int' for name in ['label', *exact_keys])})"
+    sums = [f"sum({row} >> 32)::double", "count(*)::double", *(f"avg({name})" for name in DENSE)]
+    table = f"'{output}/part*.parquet'"
+    with duckdb.connect() as db:
+        db.execute("set enable_progress_bar = false")
+        groups = db.sql(f"select {', '.join(sums)} from {table} group by {row} % 262144 order by 1").fetchnumpy()
+        largest = db.sql(f"select {', '.join(f'max({key})' for key in KEYS)} from {table}").fetchone()
+    return np.array(list(groups.values())), largest
+
+
+def require_agreement(name, ours, theirs):
+    (a, a_largest), (b, b_largest) = ours, theirs
+    if a_largest != b_largest or a.shape != b.shape or not np.array_equal(a[:2], b[:2]):
+        sys.exit(f"{name} gives other ids than etl")
+    if not np.allclose(a[2:], b[2:], rtol=0, atol=1e-5):
+        sys.exit(f"{name} gives other dense values than etl")
+
+
+def contestants(options, data, output):
+    def script(name, python=sys.executable):
+        return [python, PEERS / f"with_{name}.py", data, output]
+
+    if options.device == "gpu":
+        return {"etl": script("etl_gpu"), "cuDF": script("cudf"), "dask-cudf": script("dask_cudf")}
+    etl = [*ETL, "run", data / "_workflow.yaml", data, "-o", output, "--device", "cpu"]
+    nvtabular = {"NVTabular": script("nvtabular", options.nvtabular)} if options.nvtabular else {}
+    return {"etl": etl, "DuckDB": script("duckdb"), "Polars": script("polars")} | nvtabular
+
+
+def generate(folder, rows, keys):
+    measure([*ETL, "generate", "-o", folder, "--preset", "criteo", "--rows", rows, "--keys", keys, "--overwrite"])
+
+
+def compare(options, keys, folder):
+    data, output, gpu = folder / "data", folder / "output", options.device == "gpu"
+    generate(data, options.rows, keys)
+    print(f"\n{options.rows} rows, {keys} keys, {options.device.upper()}, {os.cpu_count()} cores\n")
+    print(
+        "| | Seconds | Range | Times etl's | Start-up | Peak RSS, GB | Peak device, GB | Output, MB |\n"
+        + "|---" * 8
+        + "|"
+    )
+    # NVTabular breaks ties its own way, so only columns with few keys and no ties can have equal ids.
+    checked = {False: KEYS, True: ["C6", "C13", "C17", "C19"]}
+    for name, command in contestants(options, data, output).items():
+        is_nvtabular, runs = name == "NVTabular", []
+        # A first run fills the kernel caches, and is not counted.
+        warm_ups = int(gpu or name == "etl")
+        for _ in range(1 if is_nvtabular else warm_ups + options.repeats):
+            shutil.rmtree(output, ignore_errors=True)
+            runs.append(measure(command, gpu))
+        runs = sorted(runs[warm_ups:], key=lambda run: run.seconds)
+        run = runs[(len(runs) - 1) // 2]
+        if name == "etl":
+            etl_seconds = run.seconds
+            expected = {flag: fingerprint(output, checked[flag]) for flag in {False, bool(options.nvtabular)}}
+        else:
+            require_agreement(name, expected[is_nvtabular], fingerprint(output, checked[is_nvtabular]))
+        size = sum(file.stat().st_size for file in output.glob("part*.parquet"))
+        on_gpu = (f"{run.process_seconds - run.seconds:.1f}", f"{run.device_memory / 1e9:.1f}") if gpu else ("", "")
+        print(
+            f"| {name} | {run.seconds:.2f} | {runs[0].seconds:.2f}-{runs[-1].seconds:.2f} "
+            f"| {run.seconds / etl_seconds:.2f} | {on_gpu[0]} | {run.memory / 1e9:.1f} | {on_gpu[1]} | {size / 1e6:,.0f} |",
+            flush=True,
+        )
+    print("\nThe outputs agree.")
+
+
+def small_runs(keys, folder):
+    data = folder / "small"
+    generate(data, "1000", keys)
+    run = [*ETL, "run", data / "_workflow.yaml", data, "-o", folder / "small-output", "--overwrite"]
+    for label, command in {"etl --help": [*ETL, "--help"], f"1,000 rows, {keys} keys": run}.items():
+        print(f"{label}: {statistics.median([measure(command).seconds for _ in range(6)][1:]):.2f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--rows", help="16M on the CPU and 96M on the GPU by default")
+    parser.add_argument("--keys", nargs="+", choices=["int", "string"], default=["int", "string"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", default="/dev/shm", help="where data and outputs go while it runs")
+    parser.add_argument("--nvtabular", metavar="PYTHON", help="a Python that has NVTabular 23.08, to time it too")
+    options = parser.parse_args()
+    options.rows = options.rows or {"cpu": "16M", "gpu": "96M"}[options.device]
+    for keys in options.keys:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            compare(options, keys, Path(folder))
+            if options.device == "cpu":
+                small_runs(keys, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
