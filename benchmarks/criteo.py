@@ -69,7 +69,7 @@ def fingerprint(output, exact_keys):
     with duckdb.connect() as db:
         db.execute("set enable_progress_bar = false")
         groups = db.sql(f"select {', '.join(sums)} from {table} group by {row} % 262144 order by 1").fetchnumpy()
-        largest = db.sql(f"select {', '.join(f'max({key})' for key in KEYS)} from {table}").fetchone()
+        largest = db.sql(f"select {', '.join(f'max({key})' for key in KEYS)} from {table}").fetchall()
     return np.array(list(groups.values())), largest
 
 
@@ -125,7 +125,8 @@ def compare(options, keys, folder):
         on_gpu = (f"{run.process_seconds - run.seconds:.1f}", f"{run.device_memory / 1e9:.1f}") if gpu else ("", "")
         print(
             f"| {name} | {run.seconds:.2f} | {runs[0].seconds:.2f}-{runs[-1].seconds:.2f} "
-            f"| {run.seconds / etl_seconds:.2f} | {on_gpu[0]} | {run.memory / 1e9:.1f} | {on_gpu[1]} | {size / 1e6:,.0f} |",
+            f"| {run.seconds / etl_seconds:.2f} | {on_gpu[0]} | {run.memory / 1e9:.1f} "
+            f"| {on_gpu[1]} | {size / 1e6:,.0f} |",
             flush=True,
         )
     print("\nThe outputs agree.")

@@ -46,8 +46,8 @@ class Categorify(Op):
 
     def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
         names = [name for group in groups for name in self._names(group)]
-        for parameter in ("freq_threshold", "max_size", "num_buckets"):
-            _require_known_columns(parameter, getattr(self, parameter), names)
+        for setting in ("freq_threshold", "max_size", "num_buckets"):
+            _require_known_columns(setting, getattr(self, setting), names)
         return [self._encoded(group, learn) for group in groups]
 
     def _encoded(self, group: Group, learn: Learner) -> Group:

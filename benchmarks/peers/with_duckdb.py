@@ -9,12 +9,11 @@ db.execute("set enable_progress_bar = false")
 db.read_parquet(files).create_view("clicks")
 
 logs = {name: f"ln(1 + greatest(coalesce({name}, 0), 0))" for name in DENSE}
-moments = db.sql(f"select {', '.join(f'[avg({x}), stddev({x})]' for x in logs.values())} from clicks").fetchone()
+moments = db.sql(f"select {', '.join(f'[avg({x}), stddev({x})]' for x in logs.values())} from clicks").fetchall()[0]
 for key in KEYS:
     counts = f"select {key} as value, count(*) as n from clicks where {key} is not null group by 1"
-    db.execute(
-        f"create table {key}_ids as select *, (2 + row_number() over (order by n desc, value))::int as id from ({counts})"
-    )
+    rank = "(2 + row_number() over (order by n desc, value))::int"
+    db.execute(f"create table {key}_ids as select *, {rank} as id from ({counts})")
     db.execute(f"copy {key}_ids to '{output}/vocabulary_{key}.parquet'")
 
 scaled = [

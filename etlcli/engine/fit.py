@@ -17,7 +17,7 @@ from etlcli.engine.engine import Engine, Partition
 from etlcli.engine.runner import Stage
 from etlcli.errors import EtlError
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, Hash, bare_keys, input_names
+from etlcli.expr.nodes import Expr, Hash, bare_keys, input_names, lookups_by_table
 from etlcli.stats.base import Fit, Statistic
 
 _ROWS_PER_FOOTER_READ = 6000
@@ -61,11 +61,13 @@ def fit_pass(
     groups = _column_groups(engine, requests)
     partitions = engine.partitions(-(-engine.dataset.rows // -(-engine.workers // len(groups))))
     with engine.stage(name) as stage:
+        lookups = lookups_by_table(expr for request in requests.values() for expr in request.inputs)
+        loads = [stage.add(partial(nodes[0].table.load, engine.backend)) for nodes in lookups]
         finished = {}
         for group in groups:
             members = {key: requests[key] for key in group}
             share = len(group) / len(requests)
-            folds = [stage.add(partial(_fold, engine, stage, part, members, keep, share)) for part in partitions]
+            folds = [stage.add(partial(_fold, engine, stage, part, members, keep, share), loads) for part in partitions]
             for key in group:
                 finished[key] = stage.add(partial(_finish, engine, key, requests[key], folder), after=folds)
         results = dict(zip(finished, stage.compute(list(finished.values()), engine.workers), strict=True))
@@ -97,6 +99,7 @@ def _fold(
     requests: Mapping[str, Request],
     keep: set[tuple[str, int]],
     share: float,
+    _loaded_tables: object,
 ) -> dict[str, _Folded]:
     backend = engine.backend
     accumulators = {key: request.statistic.start(backend) for key, request in requests.items()}

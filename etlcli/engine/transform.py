@@ -17,7 +17,7 @@ from etlcli.engine.engine import Engine, Partition
 from etlcli.engine.fit import Positions
 from etlcli.engine.runner import Stage
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, Input, KeyTable, Lookup, bare_keys, input_names, walk
+from etlcli.expr.nodes import Expr, Input, Lookup, bare_keys, input_names, lookups_by_table
 from etlcli.fields import Field
 from etlcli.io.folders import part_name
 from etlcli.ops.base import Feature
@@ -39,15 +39,12 @@ def transform_pass(
     engine: Engine, outputs: Sequence[Feature], folder: Path, kept: Mapping[Expr, list[Positions]]
 ) -> None:
     """`kept` holds what the fit saw of some key expressions, on these same rows."""
-    lookups: dict[int, list[Lookup]] = {}
-    for node in walk(output.expr for output in outputs):
-        if isinstance(node, Lookup):
-            lookups.setdefault(id(node.table), []).append(node)
+    lookups = lookups_by_table(output.expr for output in outputs)
     batch_rows = engine.batch_rows(input_names(output.expr for output in outputs))
     balanced = -(-engine.dataset.rows // (_FILES_PER_WORKER * engine.workers))
     most = max(_MOST_BATCHES_PER_FILE * batch_rows, 1 << 20)
     with engine.stage("transform") as stage:
-        tables = [stage.add(partial(_load, engine.backend, nodes[0].table, nodes, kept)) for nodes in lookups.values()]
+        tables = [stage.add(partial(_load, engine.backend, nodes, kept)) for nodes in lookups]
         writes = [
             stage.add(partial(_write, engine, stage, outputs, partition, batch_rows, folder / part_name(i)), tables)
             for i, partition in enumerate(engine.partitions(min(balanced, most)))
@@ -55,9 +52,8 @@ def transform_pass(
         stage.compute(writes, engine.workers)
 
 
-def _load(
-    backend: Backend, table: KeyTable, lookups: list[Lookup], kept: Mapping[Expr, list[Positions]]
-) -> dict[Expr, list[_Encoded]]:
+def _load(backend: Backend, lookups: list[Lookup], kept: Mapping[Expr, list[Positions]]) -> dict[Expr, list[_Encoded]]:
+    table = lookups[0].table
     table.load(backend)
 
     def encoded(node: Lookup, seen: Positions) -> _Encoded:

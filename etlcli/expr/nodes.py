@@ -151,3 +151,11 @@ def bare_keys(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
     nodes = list(walk(roots, known))
     others = [*roots, *(x for node in nodes if not isinstance(node, Hash | Lookup) for x in node.operands)]
     return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
+
+
+def lookups_by_table(roots: Iterable[Expr]) -> list[list[Lookup]]:
+    grouped: dict[int, list[Lookup]] = {}
+    for node in walk(roots):
+        if isinstance(node, Lookup):
+            grouped.setdefault(id(node.table), []).append(node)
+    return list(grouped.values())

@@ -19,7 +19,11 @@ def parse(text: pa.Array, type_name: str, decimal: str) -> pa.Array | None:
     dtype = declared_type(type_name)
     try:
         if type_name == "hex":
-            bare = pc.replace_substring_regex(text, "^0[xX]", "") if _any(pc.starts_with(text, "0x", True)) else text
+            bare = (
+                pc.replace_substring_regex(text, "^0[xX]", "")
+                if _any(pc.starts_with(text, "0x", ignore_case=True))
+                else text
+            )
             return pc.binary_replace_slice(bare, 0, 0, "0x").cast(dtype)
         if type_name.startswith("timestamp:"):
             return _parse_times(text, type_name.removeprefix("timestamp:"))

@@ -31,7 +31,7 @@ class Vocabulary(Fit):
 
     _folder: Path = PrivateAttr()
     _values: Array | Strings | None = PrivateAttr(None)  # spares a fresh fit from reading its own file
-    _index: KeyIndex = PrivateAttr()
+    _index: KeyIndex | None = PrivateAttr(None)
 
     def identity(self) -> object:
         return [self.size, self.missing_count, self.rare_count, self.checksum]
@@ -75,10 +75,12 @@ class Vocabulary(Fit):
 
     def load(self, backend: Backend) -> None:
         """Make ready for `ids`."""
-        self._index = KeyIndex.of(backend, self._read(backend) if self._values is None else self._values)
-        self._values = None
+        if self._index is None:
+            self._index = KeyIndex.of(backend, self._read(backend) if self._values is None else self._values)
+            self._values = None
 
     def ids(self, column: Column, unknown: int, missing: int) -> Array:
+        assert self._index is not None, "load() comes first"
         return self._index.find(column, self.first_id, unknown, missing)
 
     def _read(self, backend: Backend) -> Array | Strings:

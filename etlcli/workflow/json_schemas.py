@@ -33,9 +33,9 @@ def _workflow() -> dict[str, Any]:
         "minProperties": 1,
         "maxProperties": 1,
     }
-    node = NodeSpec.model_json_schema() | {"type": ["object", "null"]}
+    node: dict[str, Any] = NodeSpec.model_json_schema() | {"type": ["object", "null"]}
     node["properties"]["ops"]["items"] = {"anyOf": [bare, with_settings]}
-    workflow = WorkflowSpec.model_json_schema() | {"title": "etl workflow"}
+    workflow: dict[str, Any] = WorkflowSpec.model_json_schema() | {"title": "etl workflow"}
     workflow["properties"]["input"] = InputOptions.model_json_schema()
     workflow["properties"]["nodes"]["additionalProperties"] = node
     return workflow

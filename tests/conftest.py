@@ -1,0 +1,32 @@
+import pytest
+from helpers import Job
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
+
+
+def pytest_generate_tests(metafunc):
+    devices = metafunc.config.getoption("devices").split(",")
+    for name in ("device", "other_device"):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, devices)
+
+
+@pytest.fixture
+def one_job(tmp_path, device):
+    """For what no setting can affect."""
+    return Job(tmp_path, device)
+
+
+@pytest.fixture(params=["run", "run-by-row", "reloaded", "reloaded-by-row"])
+def job(request, tmp_path, device):
+    """One batch on one worker, and a row at a time on several; in one command, and through a stored fit."""
+    flags = ["--batch-rows", 1, "--workers", 3] if request.param.endswith("by-row") else ["--workers", 1]
+    return Job(tmp_path, device, flags, reload=request.param.startswith("reloaded"))

@@ -1,0 +1,84 @@
+"""Drives etl as a user does, through its command line."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from click.testing import CliRunner
+
+from etlcli.cli.commands import etl as command
+
+ROOT = Path(__file__).parent.parent
+
+
+class Refused(Exception):
+    """etl exited with 2."""
+
+
+def etl(*arguments):
+    result = CliRunner().invoke(command, [str(argument) for argument in arguments], catch_exceptions=False)
+    if result.exit_code == 2:
+        raise Refused(result.stderr)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def one_node(ops="", columns=None, **settings):
+    """A workflow whose ops are on line 3."""
+    lines = ["nodes:", "  n:", f"    ops: [{ops}]", *([f"    columns: {columns}"] if columns else []), "output: [n]"]
+    return "\n".join([*lines, *([f"input: {json.dumps(settings)}"] if settings else [])])
+
+
+class Output:
+    def __init__(self, folder):
+        self.folder = folder
+        self.table = pa.concat_tables(pq.read_table(file) for file in sorted(folder.glob("part_*.parquet")))
+        self.schema = json.loads((folder / "_schema.json").read_text())
+        self.sizes = self.schema["slot_size_array"]
+        self.columns = {column["name"]: column for column in self.schema["columns"]}
+        assert self.schema["rows"] == len(self.table)
+        assert list(self.columns) == self.table.column_names
+
+    def __getitem__(self, name):
+        return self.table[name].to_pylist()
+
+
+class Job:
+    """An input is a path, a table, a dict of columns, or a list that becomes the column x."""
+
+    def __init__(self, folder, device, flags=(), reload=False):
+        self.folder, self.flags, self.reload = folder, ["--device", device, *flags], reload
+        self._numbers = itertools.count()
+
+    def path(self, suffix=""):
+        return self.folder / f"f{next(self._numbers)}{suffix}"
+
+    def text(self, content, suffix=".csv"):
+        path = self.path(suffix)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def file(self, data, **options):
+        if isinstance(data, str | Path):
+            return data
+        path = self.path(".parquet")
+        pq.write_table(pa.table(data if isinstance(data, dict | pa.Table) else {"x": data}), path, **options)
+        return path
+
+    def command(self, name, first, inputs, flags=()):
+        output = self.path()
+        etl(name, first, *map(self.file, inputs), "-o", output, *self.flags, *flags)
+        return output
+
+    def fit(self, workflow, *inputs):
+        return self.command("fit", self.text(workflow, ".yaml"), inputs)
+
+    def transform(self, fitted, *inputs, flags=()):
+        return Output(self.command("transform", fitted, inputs, flags))
+
+    def run(self, workflow, *inputs, flags=()):
+        if self.reload:
+            return self.transform(self.fit(workflow, *inputs), *inputs)
+        return Output(self.command("run", self.text(workflow, ".yaml"), inputs, flags))
