@@ -99,6 +99,7 @@ def generate(folder, rows, keys):
 def compare(options, keys, folder):
     data, output, gpu = folder / "data", folder / "output", options.device == "gpu"
     generate(data, options.rows, keys)
+    generate(folder / "small", "1000", keys)
     print(f"\n{options.rows} rows, {keys} keys, {options.device.upper()}, {os.cpu_count()} cores\n")
     print(
         "| | Seconds | Range | Times etl's | Start-up | Peak RSS, GB | Peak device, GB | Output, MB |\n"
@@ -107,14 +108,14 @@ def compare(options, keys, folder):
     )
     # NVTabular breaks ties its own way, so only columns with few keys and no ties can have equal ids.
     checked = {False: KEYS, True: ["C6", "C13", "C17", "C19"]}
+    warm_ups = contestants(options, folder / "small", output)
     for name, command in contestants(options, data, output).items():
         is_nvtabular, runs = name == "NVTabular", []
-        # A first run fills the kernel caches, and is not counted.
-        warm_ups = int(gpu or name == "etl")
-        for _ in range(1 if is_nvtabular else warm_ups + options.repeats):
+        # The first run, on 1,000 rows, fills the caches of compiled kernels.
+        for each in [warm_ups[name], *[command] * (1 if is_nvtabular else options.repeats)]:
             shutil.rmtree(output, ignore_errors=True)
-            runs.append(measure(command, gpu))
-        runs = sorted(runs[warm_ups:], key=lambda run: run.seconds)
+            runs.append(measure(each, gpu))
+        runs = sorted(runs[1:], key=lambda run: run.seconds)
         run = runs[(len(runs) - 1) // 2]
         if name == "etl":
             etl_seconds = run.seconds
@@ -134,7 +135,6 @@ def compare(options, keys, folder):
 
 def small_runs(keys, folder):
     data = folder / "small"
-    generate(data, "1000", keys)
     run = [*ETL, "run", data / "_workflow.yaml", data, "-o", folder / "small-output", "--overwrite"]
     for label, command in {"etl --help": [*ETL, "--help"], f"1,000 rows, {keys} keys": run}.items():
         print(f"{label}: {statistics.median([measure(command).seconds for _ in range(6)][1:]):.2f} s")

@@ -144,4 +144,4 @@ def test_a_write_that_fails_leaves_nothing(one_job):
         text=True,
     )
     assert (result.returncode, set(one_job.folder.iterdir())) == (1, before)
-    assert "File too large" in result.stderr and "Traceback" not in result.stderr
+    assert "Error: " in result.stderr and "Traceback" not in result.stderr

@@ -6,7 +6,7 @@ import pyarrow as pa
 from etlcli.backends.arrow import to_arrow
 from etlcli.backends.column import Array, Column, Lists, Strings
 
-_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_HEX_OF_OCTET = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 
 
 def power_law(rng: np.random.Generator, size: int, count: int, alpha: float) -> Array:
@@ -42,9 +42,9 @@ def key_column(keys: Array, as_text: bool, valid: Array | None = None, lengths: 
     if as_text:
         present = keys if valid is None else keys[valid]
         octets = present.astype(keys.dtype.newbyteorder(">")).view(np.uint8)
-        digits = _HEX_DIGITS[np.stack([octets >> 4, octets & 15], axis=1).ravel()]
-        widths = np.full(len(keys), 2 * keys.itemsize) * (True if valid is None else valid)
-        values, dtype = Strings(_offsets(widths), digits), pa.string()
+        digits = _HEX_OF_OCTET.take(octets).view(np.uint8)
+        before = np.arange(len(keys) + 1) if valid is None else _offsets(valid)
+        values, dtype = Strings(before * 2 * keys.itemsize, digits), pa.string()
     else:
         values = keys.view(f"int{8 * keys.itemsize}")
         dtype = pa.from_numpy_dtype(values.dtype)

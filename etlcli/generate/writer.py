@@ -54,7 +54,7 @@ def _blocks(shape: Shape, total: int, seed: int, start: int, end: int) -> Iterat
 
 def _write(path: Path, blocks: Iterator[pa.RecordBatch], tasks: Stage) -> None:
     first = next(blocks)
-    with pa.OSFile(str(path), "wb") as sink, pq.ParquetWriter(sink, first.schema) as writer:
+    with pa.OSFile(str(path), "wb") as sink, pq.ParquetWriter(sink, first.schema, write_statistics=False) as writer:
         for block in chain([first], blocks):
             writer.write_batch(block)
             tasks.advance(len(block))

@@ -15,6 +15,8 @@ STREAM = PER_THREAD_DEFAULT_STREAM
 
 
 def cudf_type(dtype: pa.DataType) -> plc.DataType:
+    if pa.types.is_timestamp(dtype):
+        dtype = pa.timestamp(dtype.unit)  # cuDF has no time zones.
     return plc.DataType(plc.TypeId.STRING) if dtypes.is_text(dtype) else plc.DataType.from_arrow(dtype)
 
 

@@ -82,10 +82,15 @@ def write(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> bool:
         .stats_level(plc.io.types.StatisticsFreq.STATISTICS_NONE)
         .build()
     )
-    writer = plc.io.parquet.ChunkedParquetWriter.from_options(options, STREAM)
-    for table in chain([first], tables):
-        writer.write(table)
-    writer.close([])
+    try:
+        writer = plc.io.parquet.ChunkedParquetWriter.from_options(options, STREAM)
+        for table in chain([first], tables):
+            writer.write(table)
+        writer.close([])
+    except RuntimeError as error:
+        if "KvikIO" not in str(error):  # cuDF's file layer, which has no exception type of its own
+            raise
+        raise OSError(f"{path.name} cannot be written: {error}") from None
     return True
 
 

@@ -1,5 +1,6 @@
 """The GPU's kernels: one thread for each element of the first argument."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ _HOT = 2048
 """Positions that a block counts in shared memory. The first keys seen are the common ones, and global atomics on one
 address queue up."""
 _ROWS_PER_COUNTING_THREAD = 16
+_LOADING = threading.Lock()
 
 
 class Kernel:
@@ -23,15 +25,21 @@ class Kernel:
     def __init__(self, function: Callable[..., None], signature: str, rows_per_thread: int) -> None:
         self.function, self.signature = rows.tied_to_this_file(function), signature
         self._rows_per_block = _BLOCK * rows_per_thread
-        self._compiled: Any = None
+        self._loaded: Any = None
 
     def __call__(self, *arguments: Any) -> None:
         if not len(arguments[0]):
             return
-        if self._compiled is None:
-            self._compiled = cuda.jit(self.signature, cache=True)(self.function)
-        blocks = -(-len(arguments[0]) // self._rows_per_block)
-        self._compiled[blocks, _BLOCK, cuda.per_thread_default_stream()](*arguments)
+        grid = -(-len(arguments[0]) // self._rows_per_block), _BLOCK, cuda.per_thread_default_stream()
+        if self._loaded is None:
+            # The first launch loads the kernel, which corrupts memory if two threads do it at once.
+            with _LOADING:
+                if self._loaded is None:
+                    compiled = cuda.jit(self.signature, cache=True)(self.function)
+                    compiled[grid](*arguments)
+                    self._loaded = compiled
+                    return
+        self._loaded[grid](*arguments)
 
 
 def _kernel(parameters: str, rows_per_thread: int = 1) -> Callable[[Callable[..., None]], Kernel]:
