@@ -2,63 +2,18 @@
 
 import argparse
 import os
-import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
-import time
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import numpy as np
+from measure import ETL, measure
 from peers.job import DENSE, KEYS
 
 PEERS = Path(__file__).parent / "peers"
-ETL = [sys.executable, "-m", "etlcli"]
-
-
-@dataclass
-class Measure:
-    process_seconds: float
-    seconds: float  # what is compared: the whole process on the CPU, first read to last write on the GPU
-    memory: int
-    device_memory: int
-
-
-@contextmanager
-def device_memory_samples():
-    import pynvml
-
-    pynvml.nvmlInit()
-    device, samples, done = pynvml.nvmlDeviceGetHandleByIndex(0), [], threading.Event()
-
-    def sample():
-        while not done.wait(0.05):
-            samples.append(pynvml.nvmlDeviceGetMemoryInfo(device).used)
-
-    threading.Thread(target=sample).start()
-    try:
-        yield samples
-    finally:
-        done.set()
-
-
-def measure(command, gpu=False):
-    with tempfile.TemporaryFile("w+") as log, device_memory_samples() if gpu else nullcontext([0]) as samples:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-        elapsed = time.perf_counter() - start
-        log.seek(0)
-        printed = log.read()
-    if status:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{printed[-3000:]}")
-    work = re.search(r"work_seconds=(\S+)", printed)
-    return Measure(elapsed, float(work[1]) if work else elapsed, usage.ru_maxrss * 1024, max(samples))
 
 
 def fingerprint(output, exact_keys):

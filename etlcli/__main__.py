@@ -1,3 +1,4 @@
 from etlcli.cli import main
 
-main()
+if __name__ == "__main__":  # A cluster's workers import this module again.
+    main()

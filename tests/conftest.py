@@ -1,5 +1,5 @@
 import pytest
-from helpers import Job
+from helpers import Job, memory_for
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -25,8 +25,12 @@ def one_job(tmp_path, device):
     return Job(tmp_path, device)
 
 
-@pytest.fixture(params=["run", "run-by-row", "reloaded", "reloaded-by-row"])
+@pytest.fixture(params=["run", "run-by-row", "reloaded", "reloaded-by-row", "spilled"])
 def job(request, tmp_path, device):
-    """One batch on one worker, and a row at a time on several; in one command, and through a stored fit."""
+    """In one batch, and a row at a time on several workers; in one command, through a stored fit, and out of core."""
+    if request.param == "spilled":
+        with memory_for(keys=1):
+            yield Job(tmp_path, device, ["--workers", 2])
+        return
     flags = ["--batch-rows", 1, "--workers", 3] if request.param.endswith("by-row") else ["--workers", 1]
-    return Job(tmp_path, device, flags, reload=request.param.startswith("reloaded"))
+    yield Job(tmp_path, device, flags, reload=request.param.startswith("reloaded"))

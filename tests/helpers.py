@@ -2,13 +2,21 @@
 
 import itertools
 import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 
 from etlcli.cli.commands import etl as command
+from etlcli.engine import engine
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,6 +33,39 @@ def etl(*arguments):
     return result
 
 
+@contextmanager
+def memory_for(keys):
+    """Leave room for about this many keys, far below what any --memory-limit can."""
+    share_out = engine.share_out
+
+    def scarce(*arguments):
+        return replace(share_out(*arguments), task_bytes=140 * keys, shared_bytes=45 * keys)
+
+    with mock.patch.object(engine, "share_out", scarce):
+        yield
+
+
+def etl_process(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "etlcli", *map(str, arguments)], **options)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def one_node(ops="", columns=None, **settings):
     """A workflow whose ops are on line 3."""
     lines = ["nodes:", "  n:", f"    ops: [{ops}]", *([f"    columns: {columns}"] if columns else []), "output: [n]"]
@@ -34,7 +75,8 @@ def one_node(ops="", columns=None, **settings):
 class Output:
     def __init__(self, folder):
         self.folder = folder
-        self.table = pa.concat_tables(pq.read_table(file) for file in sorted(folder.glob("part_*.parquet")))
+        self.files = sorted(folder.glob("part_*.parquet"))
+        self.table = pa.concat_tables(map(pq.read_table, self.files))
         self.schema = json.loads((folder / "_schema.json").read_text())
         self.sizes = self.schema["slot_size_array"]
         self.columns = {column["name"]: column for column in self.schema["columns"]}
@@ -80,5 +122,5 @@ class Job:
 
     def run(self, workflow, *inputs, flags=()):
         if self.reload:
-            return self.transform(self.fit(workflow, *inputs), *inputs)
+            return self.transform(self.fit(workflow, *inputs), *inputs, flags=flags)
         return Output(self.command("run", self.text(workflow, ".yaml"), inputs, flags))

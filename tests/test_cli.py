@@ -39,7 +39,7 @@ def test_a_broken_gpu_fails_at_once_and_spares_the_cpu(tmp_path):
     assert result.returncode == 2 and "libcuda.so" in result.stderr and "pip install '.[gpu]'" in result.stderr
     any_input_is_large = "\nfrom etlcli.engine import settings\nsettings._VALUES_PER_CORE_DURING_GPU_START = 0"
     result = in_new_process(*RUN, "-o", tmp_path / "out", before=broken + any_input_is_large)
-    assert result.returncode == 0 and "Using the CPU: there is no usable GPU (libcuda.so" in result.stderr
+    assert result.returncode == 0 and "Using the CPU: no usable GPU (OSError: libcuda.so" in result.stderr
 
 
 def test_results_go_to_stdout_and_messages_to_stderr(tmp_path, device):

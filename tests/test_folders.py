@@ -6,18 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import Job, Output, Refused, etl, one_node
+from helpers import Job, Output, Refused, contents, etl, etl_process, one_node, wait_for
 
 CATEGORIFY = one_node("Categorify")
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_fitted_workflow_moves(tmp_path, device, monkeypatch):
@@ -32,7 +27,8 @@ def test_a_fitted_workflow_moves(tmp_path, device, monkeypatch):
 
 
 def test_equal_fits_are_identical_and_others_differ(job):
-    first, again, other = (job.fit(CATEGORIFY, keys) for keys in (["a", "b"], ["a", "b"], ["a", "c"]))
+    same = job.file(["a", "b"])
+    first, again, other = (job.fit(CATEGORIFY, keys) for keys in (same, same, ["a", "c"]))
     assert contents(first) == contents(again)
     ids = [json.loads(etl("schema", fitted, "--json").stdout)["workflow_id"] for fitted in (first, other)]
     assert ids[0] != ids[1]
@@ -63,7 +59,7 @@ VOCABULARY = "vocabularies/000-x.parquet"
     [
         (lambda fitted: (fitted / VOCABULARY).unlink(), "000-x.parquet: this vocabulary .* is missing"),
         (lambda fitted: (fitted / VOCABULARY).write_bytes(b"PAR1"), "000-x.parquet: cannot be read"),
-        (lambda fitted: pq.write_table(pa.table({"value": ["b", "a"]}), fitted / VOCABULARY), "has been changed"),
+        (lambda fitted: pq.write_table(pa.table({"value": ["b", "a"]}), fitted / VOCABULARY), "it was changed"),
         (lambda fitted: edit_manifest(fitted, format_version=2), "format version 2, .* upgrade etl"),
         (lambda fitted: edit_manifest(fitted, statistics={}), 'lacks the statistic "n/0/x"'),
         (lambda fitted: (fitted / "manifest.json").write_text("{"), "manifest.json: is damaged"),
@@ -119,17 +115,15 @@ def test_a_failed_run_leaves_the_earlier_output(one_job):
 def test_a_stopped_run_leaves_nothing_complete_and_shuts_out_another(tmp_path, stop):
     job, out = Job(tmp_path, "cpu"), tmp_path / "out"
     arguments = ["run", job.text(one_node("LogOp"), ".yaml"), job.file(list(range(1_000_000))), "-o", out]
-    with subprocess.Popen([sys.executable, "-m", "etlcli", *arguments, "--batch-rows", "1"]) as process:
-        while not list(tmp_path.glob(".out*/new/part_*")):
-            assert process.poll() is None
-            time.sleep(0.02)
+    with etl_process(*arguments, "--batch-rows", 1) as process:
+        wait_for(lambda: list(tmp_path.glob(".out*/*/new/part_*")), process)
         try:
             with pytest.raises(Refused, match="another etl run is writing it"):
                 etl(*arguments)
         finally:
             process.send_signal(stop)
     assert process.returncode != 0 and not out.exists()
-    assert bool(list(tmp_path.glob(".out*"))) == (stop == signal.SIGKILL)
+    assert bool(list(tmp_path.glob(".out*/*/etl-*"))) == (stop == signal.SIGKILL)  # the spill folder
     etl(*arguments)
     assert len(Output(out).table) == 1_000_000 and not list(tmp_path.glob(".out*"))
 
@@ -143,5 +137,5 @@ def test_a_write_that_fails_leaves_nothing(one_job):
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, set(one_job.folder.iterdir())) == (1, before)
+    assert (result.returncode, set(one_job.folder.glob("[!.]*"))) == (1, before)
     assert "Error: " in result.stderr and "Traceback" not in result.stderr

@@ -6,7 +6,7 @@ import re
 import pytest
 from helpers import Refused, one_node
 
-from etlcli.io import text_input
+from etlcli.engine.budget import Budget
 
 COPY = one_node()
 CLEAN = "id,name\n1,café\n,b\n"
@@ -64,7 +64,7 @@ def test_a_table_as_people_save_it(one_job, content, suffix, settings):
 @pytest.mark.parametrize("late", [False, True])
 def test_types(one_job, monkeypatch, fields, declared, expected, late):
     if late:
-        monkeypatch.setattr(text_input, "_VALUES_PER_BATCH", 0)
+        monkeypatch.setattr(Budget, "batch_bytes", 1)
     file = one_job.text("\n".join(["x", *fields.split()]))
     values = one_job.run(one_node(types={"x": declared} if declared else {}), file)["x"]
     assert [(value, type(value)) for value in values] == [(value, type(value)) for value in expected]

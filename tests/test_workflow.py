@@ -63,7 +63,7 @@ def test_each_level_reads_each_column_once(one_job, device, monkeypatch):
     read = backend.read
 
     def counted(pieces, schema, *rest):
-        values_read.append(len(schema) * sum(piece.rows for piece in pieces))
+        values_read.append(len(set(schema.names) & set(data)) * sum(piece.rows for piece in pieces))
         return read(pieces, schema, *rest)
 
     monkeypatch.setattr(backend, "read", counted)

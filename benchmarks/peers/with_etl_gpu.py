@@ -11,7 +11,7 @@ from etlcli.backends.files import Piece
 from etlcli.cli import main
 
 files, output = paths()
-first = arrow_parquet.describe(files[0])
+first = arrow_parquet.describe(files[0], files[0])
 list(load_backend("gpu").read([Piece(first, 0, first.rows)], pa.schema([("label", pa.int32())]), first.rows))
 sys.argv = ["etl", "run", f"{sys.argv[1]}/_workflow.yaml", sys.argv[1], "-o", output, "--device", "gpu"]
 with timed():

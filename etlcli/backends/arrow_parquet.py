@@ -1,59 +1,104 @@
 """Parquet through Arrow: all of it on the CPU, and on the GPU the types that cuDF would change."""
 
+import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
-from pathlib import Path
+from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etlcli import dtypes
-from etlcli.backends.files import DELTA_ENCODED, ParquetFile, Piece
+from etlcli.backends.files import DELTA_ENCODED, Encoding, ParquetFile, Piece
 from etlcli.errors import EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _SMALL_DICTIONARY_BYTES = 400_000
+_COLUMNS_MEASURED_AT_ONCE = 64
 
 
 @contextmanager
-def _opened(path: str, coded: Sequence[str] = ()) -> Iterator[pq.ParquetFile]:
+def _opened(path: str, origin: str, coded: Sequence[str] = ()) -> Iterator[pq.ParquetFile]:
     try:
         # A read buffer streams pages, so a huge row group is never in memory whole.
         # Nanoseconds would silently wrap Spark's INT96 dates past the year 2262.
         with (
             pa.OSFile(path) as source,
             pq.ParquetFile(
-                source, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us", read_dictionary=coded
+                source, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us", read_dictionary=coded
             ) as file,
         ):
             yield file
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-        raise EtlError(f"{path}: cannot be read as Parquet: {error}") from None
+        raise EtlError(f"{origin}: cannot be read as Parquet: {error}") from None
 
 
-def describe(path: str) -> ParquetFile:
+def describe(path: str, origin: str) -> ParquetFile:
     """Read a file's footer."""
-    with _opened(path) as file:
+    with _opened(path, origin) as file:
         schema, footer = file.schema_arrow, file.metadata
-    types = {field.name: dtypes.canonical(field.type) for field in schema}
-    if len(types) < len(schema):
+    if len(set(schema.names)) < len(schema):
         repeated = next(name for name in schema.names if schema.names.count(name) > 1)
-        raise EtlError(f'{path}: two columns are named "{repeated}"')
+        raise EtlError(f'{origin}: two columns are named "{repeated}"')
     layout = zlib.crc32(str(footer.schema).partition("\n")[2].encode())  # The first line is the object's address.
     row_groups = tuple(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
-    return ParquetFile(path, types, layout, row_groups, origin=path)
+    return ParquetFile(path, os.path.getsize(path), _types_of(schema.remove_metadata()), layout, row_groups, origin)
+
+
+@lru_cache(16)
+def _types_of(schema: pa.Schema) -> dict[str, pa.DataType]:
+    """Cached, so that thousands of files share one copy."""
+    return {field.name: dtypes.canonical(field.type) for field in schema}
+
+
+def _chunks(file: pq.ParquetFile, group: int, columns: Collection[str]) -> Iterator[tuple[str, pq.ColumnChunkMetaData]]:
+    chunks, wanted = file.metadata.row_group(group), set(columns)
+    return ((path[0], chunks.column(i)) for i, path in enumerate(file.reader.column_paths) if path[0] in wanted)
+
+
+def byte_ranges(piece: Piece, columns: Collection[str]) -> list[tuple[int, int]]:
+    """Where the piece's pages of these columns are."""
+    with _opened(piece.file.path, piece.file.origin) as file:
+        chunks = [chunk for group in piece.row_groups() for _, chunk in _chunks(file, group, columns)]
+        starts = [
+            min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0) for chunk in chunks
+        ]
+        return [(start, start + chunk.total_compressed_size) for start, chunk in zip(starts, chunks, strict=True)]
+
+
+class ReadingCost(NamedTuple):
+    row_bytes: dict[str, int]  # for each column, once decoded
+    reader_bytes: int  # the footer, and a page and a dictionary of each column
+
+
+def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
+    """Measured by reading the piece, which should be a few rows: footers hide what dictionaries expand to."""
+    row_bytes: dict[str, int] = {}
+    with _opened(piece.file.path, piece.file.origin) as file:
+        reader_bytes = 8 * file.metadata.serialized_size
+        for group in range(0, file.num_row_groups, file.num_row_groups // 4 + 1):
+            for name, chunk in _chunks(file, group, schema.names):
+                stored = chunk.total_uncompressed_size // max(piece.file.row_groups[group], 1)
+                row_bytes[name] = max(row_bytes.get(name, 0), stored)
+    for first in range(0, len(schema), _COLUMNS_MEASURED_AT_ONCE):
+        some, before = pa.schema(list(schema)[first : first + _COLUMNS_MEASURED_AT_ONCE]), pa.total_allocated_bytes()
+        for batch in _read_piece(piece, some, piece.rows):
+            reader_bytes += max(pa.total_allocated_bytes() - before, 0)
+            for name, array in zip(some.names, batch.columns, strict=True):
+                row_bytes[name] = max(row_bytes.get(name, 0), array.nbytes // len(batch))
+    return ReadingCost(row_bytes, reader_bytes)
 
 
 def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece]) -> pa.Schema:
     """Ask for a dictionary type where the files hold a small one. Arrow reads a large one slower than plain strings."""
     names = {name for name in candidates if schema.field(name).type == pa.string()}
     names = {name for name in names if all(piece.file.types.get(name) == pa.string() for piece in pieces)}
-    if not names or not pieces:
+    if not names or not pieces or not pieces[0].rows:
         return schema
-    with _opened(pieces[0].file.path) as file:
-        group = file.metadata.row_group(0)
+    with _opened(pieces[0].file.path, pieces[0].file.origin) as file:
+        group = file.metadata.row_group(pieces[0].row_groups()[0])
     small = {
         chunk.path_in_schema
         for chunk in map(group.column, range(group.num_columns))
@@ -83,14 +128,12 @@ def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
-    starts = [0, *accumulate(piece.file.row_groups)]
-    end = piece.start + piece.rows
-    groups = [i for i in range(len(starts) - 1) if starts[i] < end and starts[i + 1] > piece.start]
+    end, groups = piece.start + piece.rows, piece.row_groups()
     if not groups:
         return
     stored = [name for name in schema.names if name in piece.file.types]
-    at = starts[groups[0]]
-    with _opened(piece.file.path, [field.name for field in schema if field.type == _CODED]) as file:
+    at = piece.file.starts[groups[0]]
+    with _opened(piece.file.path, piece.file.origin, [field.name for field in schema if field.type == _CODED]) as file:
         for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
             first, last = max(piece.start - at, 0), min(end - at, len(batch))
             at += len(batch)
@@ -115,7 +158,7 @@ def _column(batch: pa.RecordBatch, field: pa.Field, file: ParquetFile) -> pa.Arr
         raise EtlError(f'{file.origin}: column "{field.name}" cannot be read as {wanted}: {error}') from None
 
 
-def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encoding: Encoding) -> None:
     """Write each batch as a row group."""
     delta = [_leaf_path(field) for field in schema if field.metadata == DELTA_ENCODED]
     general = [field for field in schema if not field.metadata]
@@ -123,19 +166,19 @@ def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> N
     compressed = [_leaf_path(field) for field in general if not pa.types.is_floating(field.type)]
     bare = pa.schema(field.remove_metadata() for field in schema)
     with (
-        pa.OSFile(str(path), "wb") as sink,
+        pa.OSFile(path, "wb") as sink,
         pq.ParquetWriter(
             sink,
             bare,
             use_dictionary=[_leaf_path(field) for field in general],
             column_encoding=dict.fromkeys(delta, "DELTA_BINARY_PACKED"),
-            compression=dict.fromkeys(compressed, "snappy"),
+            compression=encoding.codec or dict.fromkeys(compressed, "snappy"),
             write_statistics=False,
             write_batch_size=8192,
         ) as writer,
     ):
         for batch in batches:
-            writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=bare))
+            writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=bare), len(batch))
 
 
 def _leaf_path(field: pa.Field) -> str:

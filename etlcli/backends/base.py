@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +12,17 @@ from etlcli import dtypes
 from etlcli.backends import arrow_parquet
 from etlcli.backends.arrow import from_arrow, to_arrow
 from etlcli.backends.column import Array, Batch, Column, Lists, Strings
-from etlcli.backends.files import Piece
+from etlcli.backends.files import Encoding, Piece
 from etlcli.backends.kernels import Kernels
+
+
+class Capacity(NamedTuple):
+    threads: int  # that keep the device busy
+    batch_bytes: int  # the size of batch that runs fastest
+    batch_rows: int  # where narrow batches stop, before their columns outgrow the cache
+    fit_tasks_per_thread: int
+    memory: int | None = None  # free on the device, if that is not the host's
+    identity: str = ""  # equal for processes that share that memory
 
 
 class Backend(ABC):
@@ -22,19 +30,10 @@ class Backend(ABC):
     xp: Any
     """The array namespace: NumPy or CuPy."""
     kernels: Kernels
-    most_batch_rows: int
-    """Narrow batches stop here, before their columns outgrow the cache."""
-    fit_tasks_per_worker: int
 
     @abstractmethod
-    def default_workers(self) -> int: ...
-
-    @abstractmethod
-    def free_memory(self) -> int: ...
-
-    @abstractmethod
-    def batch_bytes(self, workers: int) -> int:
-        """The size of batch that runs fastest here."""
+    def capacity(self, memory_limit: int | None) -> Capacity:
+        """What the device offers now. `memory_limit` is for the device's own memory, if it has any."""
 
     def task_scope(self) -> AbstractContextManager[None]:
         """Surrounds each task. Arrays made inside are complete, and usable by other tasks, once it ends."""
@@ -73,9 +72,13 @@ class Backend(ABC):
         The `codable` columns may come as `Coded`.
         """
 
-    def write(self, path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> None:
-        arrays = ([self.to_arrow(batch.columns[field.name], field.type) for field in schema] for batch in batches)
-        arrow_parquet.write(path, schema, (pa.RecordBatch.from_arrays(columns, schema=schema) for columns in arrays))
+    def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
+        """Any column may be an Arrow array."""
+        arrow_parquet.write(path, schema, (self.to_record_batch(batch, schema) for batch in batches), encoding)
+
+    def to_record_batch(self, batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
+        arrays = [self.to_arrow(batch.columns[field.name], field.type) for field in schema]
+        return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     def from_arrow(self, array: pa.Array) -> Column | pa.Array:
         computable = dtypes.is_computable(dtypes.canonical(array.type))

@@ -61,3 +61,8 @@ class Batch:
 
     rows: int
     columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, record_batch: Any) -> "Batch":
+        """For writing: the columns stay Arrow arrays."""
+        return cls(len(record_batch), dict(zip(record_batch.schema.names, record_batch.columns, strict=True)))

@@ -1,7 +1,11 @@
 """What backends are asked to read and write."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -12,9 +16,15 @@ PLAIN_ENCODED = {b"encoding": b"plain"}
 """Field metadata for values that never repeat, where a dictionary only costs time."""
 
 
+class Encoding(NamedTuple):
+    codec: str | None = None  # by default, only the columns that gain from one are compressed
+    row_group_rows: int | None = None  # if set, the rows of every batch but the last, each of which is a row group
+
+
 @dataclass(frozen=True)
 class ParquetFile:
     path: str
+    size: int  # bytes
     types: Mapping[str, pa.DataType]
     layout: int  # equal for files with the same Parquet schema
     row_groups: tuple[int, ...]  # rows in each
@@ -22,9 +32,14 @@ class ParquetFile:
     origin_row: int = 0  # rows of the origin before this file's first
     constants: Mapping[str, str | None] = field(default_factory=dict)  # from key=value folders
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first row of each row group, and then the end."""
+        return list(accumulate(self.row_groups, initial=0))
+
     @property
     def rows(self) -> int:
-        return sum(self.row_groups)
+        return self.starts[-1]
 
 
 @dataclass(frozen=True)
@@ -35,15 +50,34 @@ class Piece:
     start: int
     rows: int
 
+    def row_groups(self) -> list[int]:
+        """Those that hold its rows."""
+        starts = self.file.starts
+        overlapping = range(bisect_right(starts, self.start) - 1, bisect_left(starts, self.start + self.rows))
+        return [i for i in overlapping if self.rows and self.file.row_groups[i]]
 
-def windows(pieces: Iterable[Piece], rows: int) -> Iterator[list[Piece]]:
-    """Regroup into runs of at most `rows` rows, cutting a piece only if it is longer than that."""
+    def by_row_group(self) -> list["Piece"]:
+        edges = [self.start, *(self.file.starts[i] for i in self.row_groups()[1:]), self.start + self.rows]
+        return [Piece(self.file, start, end - start) for start, end in pairwise(edges)]
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Consecutive pieces, as one for each file."""
+    runs = (list(run) for _, run in groupby(pieces, key=lambda piece: id(piece.file)))
+    return [Piece(run[0].file, run[0].start, sum(piece.rows for piece in run)) for run in runs]
+
+
+def windows(pieces: Iterable[Piece], rows: int, most_pieces: int = 256) -> Iterator[list[Piece]]:
+    """Regroup into runs of at most `rows` rows, cutting a piece only if it is longer than that.
+
+    A run's files may all be open at once, hence `most_pieces`.
+    """
     window: list[Piece] = []
     held = 0
     for piece in pieces:
         for skipped in range(0, piece.rows, rows):
             cut = Piece(piece.file, piece.start + skipped, min(rows, piece.rows - skipped))
-            if held + cut.rows > rows:
+            if held + cut.rows > rows or len(window) == most_pieces:
                 yield window
                 window, held = [], 0
             window.append(cut)

@@ -12,9 +12,13 @@ def cores() -> int:
     return CPU_COUNT
 
 
+def used_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def free_memory() -> int:
     free = psutil.virtual_memory().available
     for file in _CGROUP_LIMITS:
         if file.exists() and (limit := file.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit) - used_memory())
     return max(free, 0)

@@ -37,6 +37,12 @@ class KeyIndex:
         index._reserve_slots(max(index.size, min(4 * index.size, 1 << 16)))
         return index
 
+    @property
+    def text_bytes(self) -> int:
+        """The length of the keys that are stored as bytes."""
+        stored = self._stored
+        return int(stored.offsets[self.size]) if len(stored.offsets) else 0
+
     def values(self) -> Array | Strings:
         """The keys, by position."""
         return from_keys(self._backend, self._stored._replace(words=self._stored.words[: self.size]), self._dtype)

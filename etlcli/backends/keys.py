@@ -19,7 +19,7 @@ def to_keys(backend: Backend, values: Array | Strings, seed: int) -> Keys:
         if len(words) and words.max() >= FIRST_LONG_WORD:
             return Keys(words, values.offsets, values.data)
     elif values.dtype.kind == "f":
-        words = _flip_negatives(xp.where(values == 0, 0.0, values).astype(np.float64).view(np.int64))  # -0 is 0
+        words = _flip_negatives(_float_bits(backend, values))
     elif values.dtype == np.uint64:
         words = values.view(np.int64) ^ _SIGN
     else:
@@ -40,6 +40,10 @@ def from_keys(backend: Backend, keys: Keys, dtype: np.dtype | None) -> Array | S
     return (keys.words ^ _SIGN).view(dtype) if dtype == np.uint64 else keys.words.astype(dtype)
 
 
+def _float_bits(backend: Backend, values: Array) -> Array:
+    return backend.xp.where(values == 0, 0.0, values).astype(np.float64).view(np.int64)  # -0 is 0
+
+
 def _flip_negatives(bits: Array) -> Array:
     return bits ^ ((bits >> 63) & ~_SIGN)
 
@@ -50,13 +54,20 @@ def _allocate_strings(backend: Backend, lengths: Array) -> Strings:
     return Strings(offsets, backend.xp.empty(int(offsets[-1]), np.uint8))
 
 
-def take(backend: Backend, values: Array | Strings, rows: Array) -> Array | Strings:
+def take(backend: Backend, values: Array | Strings | Coded, rows: Array) -> Array | Strings:
+    if isinstance(values, Coded):
+        return take(backend, values.dictionary, values.codes[rows])
     if not isinstance(values, Strings):
         return values[rows]
     starts = values.offsets[:-1][rows]
     taken = _allocate_strings(backend, values.offsets[1:][rows] - starts)
     backend.kernels.copy_strings(starts, values.data, taken.offsets, taken.data)
     return taken
+
+
+def where(backend: Backend, values: Array | Strings, numbers: Array, chosen: Array) -> tuple[Array | Strings, Array]:
+    rows = backend.xp.flatnonzero(chosen)
+    return take(backend, values, rows), numbers[rows]
 
 
 def between(values: Array | Strings, start: int, end: int) -> Array | Strings:
@@ -95,6 +106,13 @@ def xxh64(backend: Backend, values: Array | Strings | Coded) -> Array:
     else:
         backend.kernels.hash_integers(hashes, values.astype(np.int64, copy=False))
     return hashes
+
+
+def hash_by_value(backend: Backend, values: Array | Strings) -> Array:
+    """As `xxh64`, and floats too: equal keys hash alike at any width."""
+    if not isinstance(values, Strings) and values.dtype.kind == "f":
+        values = _float_bits(backend, values)
+    return xxh64(backend, values)
 
 
 def by_falling_count(backend: Backend, values: Array | Strings, counts: Array) -> tuple[Array | Strings, Array]:

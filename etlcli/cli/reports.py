@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import click
 
@@ -15,11 +14,12 @@ from etlcli.workflow.plan import Plan
 from etlcli.workflow.schema import OutputSchema
 
 
-def summarised(verb: str, output: Path, job: Callable[[], Result]) -> None:
+def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
     start = time.monotonic()
     result = job()
     schema, seconds = result.schema, time.monotonic() - start
-    click.echo(f"{verb} {schema.rows:,} rows in {seconds:.1f} s on the {result.device.upper()}: {output}", err=True)
+    where = f" on the {result.device.upper()}" if result.device else ""
+    click.echo(f"{verb} {schema.rows:,} rows in {seconds:.1f} s{where}: {output}", err=True)
     click.echo(f"slot_size_array: {schema.slot_size_array}", err=True)
     for column in schema.columns:
         if Tag.CATEGORICAL in column.tags and Tag.TARGET not in column.tags and column.name not in schema.slots:

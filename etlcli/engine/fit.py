@@ -1,27 +1,35 @@
 """One pass that learns statistics.
 
-Tasks split the work by column first, as that needs no merging, and by rows only to occupy more workers. Each column
-is read once.
+Tasks split the work by column first, as that needs no merging, and by rows only to occupy more workers or to keep
+tasks short. Each column is read once.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from etlcli.backends.column import Array, Batch, Strings
-from etlcli.engine.engine import Engine, Partition
-from etlcli.engine.runner import Stage
+from etlcli.backends.column import Array, Batch
+from etlcli.engine import lookups
+from etlcli.engine.engine import Engine
+from etlcli.engine.lookups import KeptRun, Known, Pass
+from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.errors import EtlError
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, Hash, bare_keys, input_names, lookups_by_table
-from etlcli.stats.base import Fit, Statistic
+from etlcli.expr.nodes import Expr, input_names, lookups_in_order
+from etlcli.progress import Advance
+from etlcli.stats.base import Accumulator, Fit, Statistic
+from etlcli.store.journal import Note
+from etlcli.store.workspace import Workspace
 
 _ROWS_PER_FOOTER_READ = 6000
 """Every group of columns parses the footers again. That costs a tenth of its reading at this many rows a row group."""
+_CHECKPOINT_ROWS = 1 << 27
+"""Longer inputs are folded in parts that end on disk, so that a killed run or a lost worker costs only a part."""
+_KEPT_BYTES_PER_ROW = 6
+"""A position, and a share of the ranks."""
 
 
 @dataclass(frozen=True)
@@ -35,44 +43,71 @@ class Request:
     file_stem: str
 
 
-class Positions(NamedTuple):
-    """A key column's rows from `first_row` on, as positions among its distinct values; -1 is missing."""
-
-    first_row: int
-    positions: Array
-    distinct: Array | Strings
-
-
-Kept = dict[tuple[str, int], list[Positions]]
+Kept = dict[tuple[str, int], list[KeptRun]]
 """By request and input. With these, the transform need not read or hash the keys again."""
 
 
 class _Folded(NamedTuple):
-    run: Any
-    kept: dict[int, Positions]
+    run: Sequence[Any]
+    first_row: int
+    positions: dict[int, Array]  # by input
+
+
+def bytes_of(kept: Kept) -> int:
+    return sum(run.positions.nbytes + 2 * run.ranks.nbytes for runs in kept.values() for run in runs)
 
 
 def fit_pass(
-    engine: Engine, name: str, requests: Mapping[str, Request], folder: Path, keep_bytes: int
+    engine: Engine, name: str, requests: Mapping[str, Request], kept_before: Kept, keep: bool
 ) -> tuple[dict[str, Fit], Kept]:
-    """Keeps the positions of as many key columns as fit in `keep_bytes`."""
-    keepable = [(key, i) for key, request in requests.items() for i, can in enumerate(request.keepable) if can]
-    keep = set(keepable[: max(keep_bytes, 0) // max(4 * engine.dataset.rows, 1)])
-    groups = _column_groups(engine, requests)
-    partitions = engine.partitions(-(-engine.dataset.rows // -(-engine.workers // len(groups))))
-    with engine.stage(name) as stage:
-        lookups = lookups_by_table(expr for request in requests.values() for expr in request.inputs)
-        loads = [stage.add(partial(nodes[0].table.load, engine.backend)) for nodes in lookups]
-        finished = {}
+    journal, workspace = engine.draft.journal, engine.workspace
+    notes = {key: journal.note("statistic", key) for key in requests}
+    fits = {
+        key: request.statistic.fit_type.model_validate(earlier)
+        for key, request in requests.items()
+        if (earlier := journal.result(notes[key])) is not None
+    }
+    all_groups, edges = journal.decided(f"{name} layout", lambda: _layout(engine, requests))
+    groups = [group for group in all_groups if not set(group) <= set(fits)]
+    partitions = partitions_at(engine.dataset, edges)
+    with_checkpoints = engine.dataset.rows > _CHECKPOINT_ROWS
+    roots = [expr for group in groups for key in group for expr in requests[key].inputs]
+    # Vocabularies that feed this pass need the memory more than the next pass does.
+    keep = keep and engine.runner.is_local and not with_checkpoints and not lookups_in_order(roots)
+    keepable = [(key, i) for key in requests for i, can in enumerate(requests[key].keepable) if can and keep]
+    room = engine.budget.shared_bytes - bytes_of(kept_before)
+    to_keep = set(keepable[: max(room, 0) // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
+    with (
+        lookups.prepared(engine, name, roots, partitions, {}, bytes_of(kept_before)) as known,
+        engine.stage(name) as stage,
+    ):
+        stage.advance(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
+        finishing = {}
         for group in groups:
-            members = {key: requests[key] for key in group}
-            share = len(group) / len(requests)
-            folds = [stage.add(partial(_fold, engine, stage, part, members, keep, share), loads) for part in partitions]
+            members, share = {key: requests[key] for key in group}, len(group) / len(requests)
+            inputs = [expr for request in members.values() for expr in request.inputs]
+            counted = [expr for request in members.values() if request.statistic.keyed for expr in request.inputs]
+            reader = known.pass_for(inputs, engine.batch_rows(input_names(inputs), input_names(counted)), counted)
+            folds = []
+            for part in partitions:
+                fold = partial(_fold, reader, part, members, to_keep, with_checkpoints, stage.advance, share)
+                if with_checkpoints:
+                    task_name = ["fold", group, part.first_row]
+                    folds.append(stage.add_once(engine.draft.spill_journal, task_name, part.rows * share, fold))
+                else:
+                    folds.append(stage.add(fold))
             for key in group:
-                finished[key] = stage.add(partial(_finish, engine, key, requests[key], folder), after=folds)
-        results = dict(zip(finished, stage.compute(list(finished.values()), engine.workers), strict=True))
-    kept: Kept = {(key, i): [folded[i] for folded in results[key][1]] for key, i in keep}
-    return {key: results[key][0] for key in requests}, kept
+                if key not in fits:
+                    finishing[key] = stage.add(partial(_finish, workspace, key, requests[key], notes[key]), folds)
+        finished = dict(zip(finishing, stage.compute(list(finishing.values())), strict=True))
+    fits |= {key: fit for key, (fit, _) in finished.items()}
+    kept = {(key, i): runs for key, (_, inputs) in finished.items() for i, runs in inputs.items()}
+    return {key: fits[key] for key in requests}, kept
+
+
+def _layout(engine: Engine, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:
+    groups = _column_groups(engine, requests)
+    return groups, engine.edges(-(-engine.threads // len(groups)), _CHECKPOINT_ROWS)
 
 
 def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list[str]]:
@@ -87,50 +122,82 @@ def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list
             cluster_of_column |= dict.fromkeys(input_names(requests[member].inputs), key)
     row_groups = max(sum(len(file.row_groups) for file in engine.dataset.files), 1)
     affordable = max(engine.dataset.rows // row_groups // _ROWS_PER_FOOTER_READ, 1)
-    count = min(len(clusters), affordable, engine.backend.fit_tasks_per_worker * engine.workers)
+    count = min(len(clusters), affordable, engine.budget.capacity.fit_tasks_per_thread * engine.threads)
     ordered = list(clusters.values())
     return [[key for cluster in ordered[i::count] for key in cluster] for i in range(count)]
 
 
 def _fold(
-    engine: Engine,
-    stage: Stage,
+    reader: Pass,
     partition: Partition,
     requests: Mapping[str, Request],
-    keep: set[tuple[str, int]],
+    keep: Collection[tuple[str, int]],
+    end_on_disk: bool,
+    advance: Advance,
     share: float,
-    _loaded_tables: object,
 ) -> dict[str, _Folded]:
-    backend = engine.backend
-    accumulators = {key: request.statistic.start(backend) for key, request in requests.items()}
-    kept = {(key, i): backend.xp.empty(partition.rows, np.int32) for key, i in keep if key in requests}
+    workspace, backend = reader.workspace, reader.workspace.backend
+    accumulators = {key: request.statistic.start(workspace) for key, request in requests.items()}
+    kept = {
+        key: {i: backend.xp.empty(partition.rows, np.int32) for i in range(len(request.inputs)) if (key, i) in keep}
+        for key, request in requests.items()
+    }
 
-    def add(batch: Batch, first_row: int) -> int:
+    def add(first_row: int, batch: Batch, known: Known) -> int:
         at = first_row - partition.first_row
         for key, request in requests.items():
             for i, expr in enumerate(request.inputs):
-                positions = kept[key, i][at : at + batch.rows] if (key, i) in kept else None
-                accumulators[key].add(evaluate(backend, expr, batch.columns, {}), positions)
+                positions = kept[key][i][at : at + batch.rows] if i in kept[key] else None
+                accumulators[key].add(evaluate(backend, expr, batch.columns, known), positions)
         return batch.rows
 
-    columns = input_names(expr for request in requests.values() for expr in request.inputs)
-    # Counting takes a key in any form that hashing does.
-    codable = bare_keys(Hash(x) if r.statistic.keyed else x for r in requests.values() for x in r.inputs)
-    for rows in engine.map_batches(partition, columns, codable, engine.batch_rows(columns), add):
-        stage.advance(rows * share)
-    folded = {key: _Folded(accumulators.pop(key).run(), {}) for key in requests}
-    for key, i in list(kept):
-        distinct = folded[key].run.values
-        narrow = kept.pop((key, i)).astype(np.min_scalar_type(-max(len(distinct), 1)), copy=False)
-        folded[key].kept[i] = Positions(partition.first_row, narrow, distinct)
-    return folded
+    for rows in reader.map(partition, add):
+        for key in _too_large(accumulators, workspace.table_bytes):
+            accumulators[key].spill()
+            kept[key].clear()
+        advance(rows * share)
+    for accumulator in accumulators.values() if end_on_disk else ():
+        accumulator.spill()
+    return {
+        key: _Folded(
+            accumulators.pop(key).run(), partition.first_row, {i: _narrowed(x) for i, x in kept.pop(key).items()}
+        )
+        for key in requests
+    }
+
+
+def _too_large(accumulators: Mapping[str, Accumulator], room: int) -> list[str]:
+    """The largest ones, without which the others take half the room, if together they take more than all of it."""
+    sizes = {key: accumulator.memory() for key, accumulator in accumulators.items()}
+    chosen, total = [], sum(sizes.values())
+    if total > room:
+        for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if total > room // 2:
+                chosen.append(key)
+                total -= sizes[key]
+    return chosen
+
+
+def _narrowed(positions: Array) -> Array:
+    largest = int(positions.max()) if len(positions) else 0
+    return positions.astype(np.min_scalar_type(-max(largest, 0) - 1), copy=False)
 
 
 def _finish(
-    engine: Engine, key: str, request: Request, folder: Path, folds: Sequence[dict[str, _Folded]]
-) -> tuple[Fit, list[dict[int, Positions]]]:
+    workspace: Workspace, key: str, request: Request, note: Note, folds: Sequence[Mapping[str, Sequence[Any]]]
+) -> tuple[Fit, dict[int, list[KeptRun]]]:
+    folded = [_Folded(*fold[key]) for fold in folds]
+    kept_inputs = set.intersection(*(set(part.positions) for part in folded))
     try:
-        fit = request.statistic.finish(engine.backend, [fold[key].run for fold in folds], folder, request.file_stem)
+        fit, ranks = request.statistic.finish(
+            workspace, [part.run for part in folded], request.file_stem, bool(kept_inputs)
+        )
     except EtlError as error:
         raise EtlError(f"{request.subject} {error}") from None
-    return fit, [fold[key].kept for fold in folds]
+    note.write(fit.model_dump())
+    if ranks is None:
+        return fit, {}
+    return fit, {
+        i: [KeptRun(part.first_row, part.positions[i], places) for part, places in zip(folded, ranks, strict=True)]
+        for i in kept_inputs
+    }

@@ -1,52 +1,104 @@
-"""Runs a graph of tasks on Dask's threads."""
+"""Runs graphs of tasks with Dask: here on its threads, and in `cluster.py` on its workers."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.threaded
 from dask.task_spec import List, Task, TaskRef
 
+from etlcli.backends import Device, load_backend
 from etlcli.progress import Advance, Progress
+from etlcli.store.journal import Journal, Note
+
+_T = TypeVar("_T")
+
+Graph = Mapping[tuple[str, int], Task]
 
 
 class Stage:
-    """Tasks under one progress bar."""
+    """Tasks under one progress bar. They must be picklable, and safe to run twice."""
 
-    def __init__(self, advance: Advance, scope: Callable[[], Any]) -> None:
-        self._advance, self._scope = advance, scope
-        self._graph: dict[tuple[str, int], Task] = {}
-        self._stopped = threading.Event()
-
-    def advance(self, rows: float) -> None:
+    def __init__(
+        self, name: str, device: Device | None, advance: Advance, run: Callable[[Graph, list[Any]], Any]
+    ) -> None:
+        self.advance = advance
         """Tasks call this after each batch, which is also where they stop once another has failed."""
-        if self._stopped.is_set():
-            raise CancelledError
-        self._advance(rows)
+        self._name, self._device, self._run = name, device, run
+        self._graph: dict[tuple[str, int], Task] = {}
 
     def add(self, function: Callable[..., Any], after: Sequence[TaskRef] | None = None) -> TaskRef:
         """With `after`, the function is called with the list of those tasks' results."""
-        key = ("task", len(self._graph))
-        self._graph[key] = Task(key, partial(self._scoped, function), *([] if after is None else [List(*after)]))
+        key = (self._name, len(self._graph))
+        self._graph[key] = Task(
+            key, partial(_on_device, self._device, function), *([] if after is None else [List(*after)])
+        )
         return TaskRef(key)
 
-    def compute(self, wanted: Sequence[TaskRef], workers: int) -> list[Any]:
-        # Leaving the pool waits for its threads, so none is still writing when a failed run's folder is removed.
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                return list(dask.threaded.get(self._graph, [task.key for task in wanted], pool=pool))
-            finally:
-                self._stopped.set()
+    def add_once(self, journal: Journal, name: Sequence[object], rows: float, function: Callable[[], Any]) -> TaskRef:
+        """A task with a JSON result, which a resumed run takes from the journal."""
+        note = journal.note(*name)
+        if (earlier := journal.result(note)) is None:
+            return self.add(partial(_recorded, note, function))
+        self.advance(rows)
+        return self.add(partial(_identity, earlier))
 
-    def _scoped(self, function: Callable[..., Any], *results: Any) -> Any:
-        with self._scope():
-            return function(*results)
+    def compute(self, wanted: Sequence[TaskRef]) -> list[Any]:
+        return list(self._run(self._graph, [task.key for task in wanted])) if wanted else []
 
 
-@contextmanager
-def stage(progress: Progress, name: str, rows: int, scope: Callable[[], Any]) -> Iterator[Stage]:
-    with progress.stage(name, rows) as advance:
-        yield Stage(advance, scope)
+def _on_device(device: Device | None, function: Callable[..., _T], *results: Any) -> _T:
+    with load_backend(device).task_scope() if device else nullcontext():
+        return function(*results)
+
+
+def _recorded(note: Note, function: Callable[[], _T]) -> _T:
+    note.write(result := function())
+    return result
+
+
+def _identity(result: _T) -> _T:
+    return result
+
+
+class Runner:
+    """Dask's threads, in this process."""
+
+    is_local = True
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def in_each_process(self, function: Callable[[], _T]) -> list[_T]:
+        return [function()]
+
+    def in_one_process(self, function: Callable[[], _T]) -> _T:
+        return function()
+
+    def require_shared(self, paths: Sequence[str], folders: Sequence[str]) -> None:
+        """Every process must be able to read the paths, and to write in the folders."""
+
+    @contextmanager
+    def stage(self, name: str, rows: int | None, threads: int, device: Device | None = None) -> Iterator[Stage]:
+        stopped = threading.Event()
+
+        def run(graph: Graph, keys: list[Any]) -> Any:
+            # Leaving the pool waits for its threads, so none is still writing when a failed run is cleared away.
+            with ThreadPoolExecutor(threads) as pool:
+                try:
+                    return dask.threaded.get(graph, keys, pool=pool)
+                except BaseException:
+                    stopped.set()
+                    raise
+
+        with self.progress.stage(name, rows) as show:
+
+            def advance(rows: float) -> None:
+                if stopped.is_set():
+                    raise CancelledError
+                show(rows)
+
+            yield Stage(name, device, advance, run)

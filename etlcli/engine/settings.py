@@ -1,18 +1,21 @@
 """How to run. None of it changes a result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from typing import Literal
 
-from etlcli.backends import host, load_backend
-from etlcli.backends.base import Backend
-from etlcli.engine.engine import Engine
+from etlcli.backends import Device, host, load_backend
+from etlcli.engine.budget import Process, measure_process
+from etlcli.engine.runner import Runner
 from etlcli.errors import EtlError
-from etlcli.io.inputs import Dataset
 from etlcli.progress import Progress
 
 _VALUES_PER_CORE_DURING_GPU_START = 100_000_000
 """What one core gets through in the few seconds that loading CUDA takes."""
+_HOST_BYTES_FOR_CUDA = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -20,28 +23,69 @@ class Settings:
     device: Literal["auto", "cpu", "gpu"] = "auto"
     workers: int | None = None
     batch_rows: int | None = None
+    memory_limit: int | None = None
+    gpu_memory_limit: int | None = None
+    spill_dir: str | None = None
+    scheduler: str | None = None
+    gpus: str | None = None
     progress: Progress = field(default_factory=Progress)
 
-    def __post_init__(self) -> None:
-        if self.device == "gpu":
-            load_backend("gpu")  # Fails before anything is read.
+    @contextmanager
+    def runner(self) -> Iterator[Runner]:
+        """Fails before anything is read if the device or the cluster is not to be had."""
+        if self.gpus and (self.scheduler or self.device == "cpu"):
+            raise EtlError(
+                "--gpus starts a cluster on this machine's GPUs, so it excludes --scheduler and --device cpu"
+            )
+        with self._started() as runner:
+            if self.device == "gpu" or self.gpus:
+                runner.in_each_process(_require_gpu)
+            yield runner
 
-    def engine_for(self, dataset: Dataset) -> Engine:
-        backend = self._best_backend(dataset) if self.device == "auto" else load_backend(self.device)
-        return Engine(backend, dataset, self.workers, self.batch_rows, self.progress)
+    @contextmanager
+    def _started(self) -> Iterator[Runner]:
+        if not (self.scheduler or self.gpus):
+            yield Runner(self.progress)
+            return
+        try:
+            from etlcli.engine import cluster
+        except ImportError as error:
+            extra = "gpu" if self.gpus else "cluster"
+            raise EtlError(f"{error}; run `pip install '.[{extra}]'` in etl's source folder") from None
+        if self.gpus:
+            with cluster.on_local_gpus(self.gpus, self.workers, self.progress) as runner:
+                yield runner
+        else:
+            with cluster.joined(self.scheduler or "", self.progress) as runner:
+                yield runner
 
-    def _best_backend(self, dataset: Dataset) -> Backend:
-        if find_spec("pylibcudf") is None:
+    def processes(self, runner: Runner, device: Device) -> list[Process]:
+        return runner.in_each_process(partial(measure_process, device, self.memory_limit, self.gpu_memory_limit))
+
+    def device_for(self, runner: Runner, values: int) -> Device:
+        if self.gpus or self.device != "auto":
+            return "cpu" if self.device == "cpu" else "gpu"
+        if not all(runner.in_each_process(_has_gpu_extra)):
             reason = "the gpu extra is not installed"
-        elif dataset.rows * len(dataset.types) < _VALUES_PER_CORE_DURING_GPU_START * (self.workers or host.cores()):
+        elif runner.is_local and values < _VALUES_PER_CORE_DURING_GPU_START * (self.workers or host.cores()):
             reason = "this input takes less time than starting a GPU"
+        elif self.memory_limit and self.memory_limit < _HOST_BYTES_FOR_CUDA:
+            reason = "CUDA alone would take most of --memory-limit"
         else:
             try:
-                backend = load_backend("gpu")
+                runner.in_each_process(_require_gpu)
             except EtlError as error:
-                reason = f"there is no usable GPU ({error.__cause__})"
+                reason = str(error).partition(". It takes")[0]
             else:
                 self.progress.note("Using the GPU.")
-                return backend
+                return "gpu"
         self.progress.note(f"Using the CPU: {reason}.")
-        return load_backend("cpu")
+        return "cpu"
+
+
+def _has_gpu_extra() -> bool:
+    return find_spec("pylibcudf") is not None
+
+
+def _require_gpu() -> None:
+    load_backend("gpu")

@@ -11,11 +11,11 @@ from etlcli.backends import keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Lists, Strings
 from etlcli.errors import RowError
-from etlcli.expr.nodes import Call, Cast, Check, Coalesce, Expr, Hash, Input, IsMissing, Lookup, Number
+from etlcli.expr.nodes import Call, Cast, Check, Coalesce, Expr, Hash, Input, IsMissing, Number
 
 
 def evaluate(backend: Backend, root: Expr, inputs: Mapping[str, Column], known: Mapping[Expr, Column]) -> Column:
-    """`known` holds results that need no computing."""
+    """`known` holds results that need no computing, and must hold every `Lookup`."""
     with np.errstate(all="ignore"):  # Values under a null are arbitrary, and `Check` guards the others.
         return _Evaluation(backend, inputs, known).column(root)
 
@@ -41,19 +41,16 @@ class _Evaluation:
                 return Column(x.array.astype(dtype, copy=False), x.valid, x.lists)
             case Coalesce(operand, filler):
                 x = self.column(operand)
-                return _complete(x.values if x.valid is None else self._filled(x, filler), x)
+                return complete(x.values if x.valid is None else self._filled(x, filler), x)
             case IsMissing(operand):
                 x = self.column(operand)
-                return _complete(self._xp.zeros(len(x.values), bool) if x.valid is None else ~x.valid, x)
+                return complete(self._xp.zeros(len(x.values), bool) if x.valid is None else ~x.valid, x)
             case Check():
                 self._check(node)
                 return self.column(node.operand)
             case Hash(key):
                 x = self.column(key)
                 return Column(keys.xxh64(self._backend, x.values), x.valid, x.lists)
-            case Lookup(key, table, unknown, missing):
-                x = self.column(key)
-                return _complete(table.ids(x, unknown, missing), x)
         raise TypeError(f"cannot evaluate {type(node).__name__}")
 
     def _nan_as_missing(self, x: Column) -> Column:
@@ -90,5 +87,6 @@ class _Evaluation:
         raise RowError(node.message.replace("{value}", str(shown[at].item())), row)
 
 
-def _complete(values: Array | Strings, like: Column) -> Column:
+def complete(values: Array | Strings, like: Column) -> Column:
+    """Values in the shape of another column, with nothing missing."""
     return Column(values, None, like.lists and Lists(like.lists.offsets))

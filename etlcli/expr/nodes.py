@@ -6,12 +6,9 @@ node says otherwise. Nodes compare by identity, so a shared node is computed onc
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
-
-from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Column
 
 Number = int | float
 
@@ -20,12 +17,6 @@ Function = Literal[
     "equal", "greater", "less_equal", "isfinite", "where",
 ]  # fmt: skip
 """Named as in the array API standard."""
-
-
-class KeyTable(Protocol):
-    def load(self, backend: Backend) -> None: ...
-
-    def ids(self, column: Column, unknown: int, missing: int) -> Array: ...
 
 
 class Expr:
@@ -109,10 +100,13 @@ class Hash(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Expr):
-    """The key's id in `table`, as int32. Never missing, as with `Coalesce`."""
+    """The key's id in `table`, as int32. Never missing, as with `Coalesce`.
+
+    Where the table lives is the caller's affair, so it hands the evaluator the result.
+    """
 
     key: Expr
-    table: KeyTable
+    table: Any
     unknown: int
     missing: int
 
@@ -153,9 +147,7 @@ def bare_keys(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
     return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
 
 
-def lookups_by_table(roots: Iterable[Expr]) -> list[list[Lookup]]:
-    grouped: dict[int, list[Lookup]] = {}
-    for node in walk(roots):
-        if isinstance(node, Lookup):
-            grouped.setdefault(id(node.table), []).append(node)
-    return list(grouped.values())
+def lookups_in_order(roots: Iterable[Expr]) -> list[Lookup]:
+    """Each after those that its key needs."""
+    lookups = [node for node in walk(roots) if isinstance(node, Lookup)]
+    return sorted(lookups, key=lambda node: sum(isinstance(inner, Lookup) for inner in walk([node.key])))

@@ -1,23 +1,25 @@
 """The input of a job: its columns and types at once, its rows when asked."""
 
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from etlcli import dtypes
-from etlcli.backends import arrow_parquet
 from etlcli.backends.files import ParquetFile
 from etlcli.errors import EtlError, suggestion
 from etlcli.fields import Field
 from etlcli.io.discovery import find_files
 from etlcli.io.options import InputOptions, by_column, declared_type
-from etlcli.progress import Progress
+from etlcli.store import files, remote_parquet
 
 if TYPE_CHECKING:
     from etlcli.io.text_input import TextInput
+
+_REQUESTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,9 @@ class Dataset:
 
     files: list[ParquetFile]
     types: Mapping[str, pa.DataType]
+    rows_per_input: list[int]  # a text file may have become several files
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
@@ -39,73 +42,95 @@ class Input:
     def __init__(self, inputs: Sequence[str], options: InputOptions, fitted: bool = False) -> None:
         """Reads footers, and the first lines of text files. After a fit, `types` may name columns that are absent."""
         self._found = find_files(inputs)
-        self._parquet = {file.path: arrow_parquet.describe(file.path) for file in self._found if file.is_parquet()}
-        self._text: TextInput | None = None
-        if text_paths := [file.path for file in self._found if file.path not in self._parquet]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(map(files.is_remote, self.paths)) else 1) as pool:
+            footers = pool.map(lambda file: file.is_parquet() and remote_parquet.describe(file.entry), self._found)
+            self._parquet = {file.path: footer for file, footer in zip(self._found, footers, strict=True) if footer}
+        self.text: TextInput | None = None
+        if text_entries := [file.entry for file in self._found if file.path not in self._parquet]:
             from etlcli.io import text_input  # DuckDB is slow to import.
 
-            self._text = text_input.TextInput(text_paths, options)
-        self.names = list(dict.fromkeys(name for file in self._found for name in self._names_in(file.path)))
-        self.names += dict.fromkeys(key for file in self._found for key in file.constants if key not in self.names)
+            self.text = text_input.TextInput(text_entries, options)
+        # Thousands of files have a few shapes, and checking one file of each is enough.
+        self._shapes = list({(self._shape(file.path), *file.constants): file for file in self._found[::-1]}.values())
+        self._shapes.sort(key=self._found.index)
+        self.names = list(dict.fromkeys(name for file in self._shapes for name in self._names_in(file.path)))
+        self.names += dict.fromkeys(key for file in self._shapes for key in file.constants if key not in self.names)
         if not self.names:
             raise EtlError(f"{self._found[0].path}: is empty")
-        self._declared = by_column(options.types, self.names, "types", strict=not fitted)
+        self.declared = by_column(options.types, self.names, "types", strict=not fitted)
 
     @property
     def paths(self) -> list[str]:
         return [file.path for file in self._found]
 
-    def expect(self, fitted: Mapping[str, pa.DataType], keys: Collection[str]) -> None:
+    def expect(self, fitted: Sequence[Field], keys: Collection[str]) -> None:
         """Read text and folder names as the fit did, so that "12" stays a string if its column was one."""
-        stored = {name for file in self._parquet.values() for name in file.types}
-        for name, dtype in fitted.items():
+        stored = {name for file in self._shapes if file.path in self._parquet for name in self._names_in(file.path)}
+        for name, dtype in ((field.name, field.type) for field in fitted):
             may_widen = pa.types.is_null(dtype) or (pa.types.is_integer(dtype) and name not in keys)
             if name in self.names and name not in stored and not may_widen:
                 wide = pa.int64() if pa.types.is_integer(dtype) and dtype != pa.uint64() else dtype
-                self._declared.setdefault(name, dtypes.name_of(wide))
+                self.declared.setdefault(name, dtypes.name_of(wide))
 
     def sample(self, keys: Collection[str]) -> None:
         """Give the undeclared columns of text files the types that their first rows suggest."""
-        if self._text:
-            self._text.infer_from_samples(self._declared, keys)
+        if self.text:
+            self.text.infer_from_sample(self.declared, keys)
 
     def fields(self, columns: Sequence[str] = ()) -> list[Field]:
         """Every column. Those in `columns` must be in every file, in types that widen to one.
 
-        An undeclared column of a text file has the type `null` until `sample` or `load` has seen its values.
+        An undeclared column of a text file has the type `null` until `sample` or parsing has seen its values.
         """
-        needed, reasons = set(columns), self._text.reasons if self._text else {}
+        needed = set(columns)
+        reasons = {name: inferred.reason for name, inferred in self.text.inferred.items()} if self.text else {}
         return [
             Field(name, self._type_of(name, name in needed), type_reason=reasons.get(name, "")) for name in self.names
         ]
 
-    def load(self, columns: list[str], keys: Collection[str], scratch: Path, progress: Progress) -> list[ParquetFile]:
-        """Text files are parsed into `scratch`. Values of the `keys` columns are told apart exactly."""
-        parsed = self._text.parse(columns, self._declared, keys, scratch, progress) if self._text else {}
+    def fields_as_fitted(self, fitted: Sequence[Field], columns: Sequence[str], keys: Collection[str]) -> list[Field]:
+        """The fit's columns, those in `columns` with the types to read them as."""
+        found = {field.name: field for field in self.fields(columns) if field.name in columns}
         return [
-            replace(file, constants=found.constants)
-            for found in self._found
-            for file in (parsed[found.path] if found.path in parsed else [self._parquet[found.path]])
+            _as_fitted(field, found[field.name], field.name in keys, self.paths[0]) if field.name in found else field
+            for field in fitted
         ]
 
+    def dataset(self, parsed: Mapping[str, list[str]], fields: Sequence[Field], columns: Sequence[str]) -> Dataset:
+        """`parsed` has the Parquet files for each text file."""
+        all_files, rows_per_input = [], []
+        for found in self._found:
+            rows = 0
+            for part in parsed.get(found.path, [None]):
+                file = self._parquet[found.path] if part is None else remote_parquet.describe(files.entry(part))
+                all_files.append(replace(file, origin=found.path, origin_row=rows, constants=found.constants))
+                rows += file.rows
+            rows_per_input.append(rows)
+        types = {field.name: field.type for field in fields}
+        return Dataset(all_files, {name: types[name] for name in columns}, rows_per_input)
+
+    def fingerprint(self) -> list[tuple[str, int, str]]:
+        return [(files.absolute(entry.path), entry.size, entry.version) for entry, _ in self._found]
+
+    def _shape(self, path: str) -> object:
+        return id(self._parquet[path].types) if path in self._parquet else tuple(self._names_in(path))
+
     def _names_in(self, path: str) -> Collection[str]:
-        return self._text.files[path].names if self._text and path not in self._parquet else self._parquet[path].types
+        return self.text.files[path].names if self.text and path not in self._parquet else self._parquet[path].types
 
     def _type_of(self, name: str, needed: bool) -> pa.DataType:
         dtype, source = pa.null(), ""
-        constants = [file.constants[name] for file in self._found if name in file.constants]
-        constant_type = _type_of_constants(constants) if constants else None
-        for path, partition_values in self._found:
+        for (path, *_), partition_values in self._shapes:
             names = self._names_in(path)
             if name in names:
                 found = self._stored_type(path, name)
             elif name in partition_values:
-                found = constant_type
+                found = _type_of_constants([file.constants[name] for file in self._found if name in file.constants])
             elif needed and names:
                 raise EtlError(f'{path}: has no column "{name}"; {suggestion(name, names)}')
             else:
                 continue
-            if name in self._declared:
+            if name in self.declared:
                 continue
             if (wide := dtypes.widen(dtype, found)) is None and needed:
                 raise EtlError(
@@ -114,12 +139,12 @@ class Input:
                 )
             if wide is not None and wide != dtype:
                 dtype, source = wide, path
-        return declared_type(self._declared[name]) if name in self._declared else dtype
+        return declared_type(self.declared[name]) if name in self.declared else dtype
 
     def _stored_type(self, path: str, name: str) -> pa.DataType:
-        if self._text and path not in self._parquet:
-            return dtypes.from_name(self._text.inferred[name])
-        stored, declared = self._parquet[path].types[name], self._declared.get(name, "")
+        if self.text and path not in self._parquet:
+            return dtypes.from_name(self.text.inferred[name].type_name)
+        stored, declared = self._parquet[path].types[name], self.declared.get(name, "")
         if dtypes.is_text(stored) and (declared == "hex" or declared.startswith("timestamp:")):
             raise EtlError(f'{path}: column "{name}" is declared as {declared}, which applies only to text files')
         return stored
@@ -129,3 +154,21 @@ def _type_of_constants(values: list[str | None]) -> pa.DataType:
     from etlcli.io import text_types  # Arrow's compute module is slow to import.
 
     return text_types.infer(pa.array(values, pa.string()), "null", True, ".")[1].type
+
+
+def _as_fitted(fitted: Field, found: Field, is_key: bool, path: str) -> Field:
+    """The type to read a column as: the fit's, or a wider one that gives the same results."""
+    was, now = fitted.element, found.element
+    if pa.types.is_null(now):
+        return found if pa.types.is_null(fitted.type) else fitted
+    if pa.types.is_list(fitted.type) == pa.types.is_list(found.type) or pa.types.is_null(fitted.type):
+        if pa.types.is_integer(was) and pa.types.is_integer(now):
+            return replace(found, type=dtypes.widen(fitted.type, found.type) or found.type)
+        if wide := dtypes.widen(fitted.type, found.type):
+            # A key must compare and hash as it did in the fit. The reader refuses a value that the cast would change.
+            exact = is_key and not pa.types.is_null(was)
+            return fitted if exact else replace(found, type=wide)
+    raise EtlError(
+        f"{path}: {found.described()}, but it was {dtypes.name_of(fitted.type)} in the fit; "
+        f"to convert it, pass --input 'types={{{fitted.name}: {dtypes.name_of(fitted.type)}}}'"
+    )

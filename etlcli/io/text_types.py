@@ -87,6 +87,11 @@ def infer(text: pa.Array, at_least: str, is_key: bool, decimal: str) -> tuple[st
     return "string", text
 
 
+def width(type_name: str) -> int:
+    """Its place among the types that `infer` gives."""
+    return _LADDER.index(type_name)
+
+
 def first_failure(text: pa.Array, fails: Callable[[pa.Array], bool]) -> int:
     """The row at which a test that fails on the whole array starts to fail."""
     return bisect_left(range(len(text)), True, key=lambda row: fails(text[: row + 1]))

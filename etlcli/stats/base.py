@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
+from etlcli.store.workspace import Workspace
 
 
 class Fit(BaseModel):
@@ -24,25 +23,40 @@ class Fit(BaseModel):
 FitT = TypeVar("FitT", bound=Fit)
 
 
+class Finished(NamedTuple, Generic[FitT]):
+    fit: FitT
+    ranks: list[Array] | None = None
+    """If asked for, and they could be had: for each run, where its positions are in the fit, or -1."""
+
+
 class Accumulator(ABC):
     """Belongs to one task."""
 
     @abstractmethod
     def add(self, column: Column, positions: Array | None) -> None:
-        """A keyed statistic may be given `positions`, to fill with each value's place in its run's `values`, or -1."""
+        """A keyed statistic may be given `positions`, to fill with a number for each distinct value, or -1."""
+
+    def memory(self) -> int:
+        return 0
+
+    def spill(self) -> None:  # noqa: B027
+        """Move what `memory` counts to disk."""
 
     @abstractmethod
-    def run(self) -> Any:
-        """A summary of all that was added, which nothing changes afterwards."""
+    def run(self) -> Sequence[Any]:
+        """A summary of all that was added, which nothing changes afterwards. Straight after `spill` it is JSON data."""
 
 
 class Statistic(ABC, Generic[FitT]):
+    fit_type: type[FitT]
     keyed = False
     """Whether it tells values apart, so that they must be read exactly."""
 
     @abstractmethod
-    def start(self, backend: Backend) -> Accumulator: ...
+    def start(self, workspace: Workspace) -> Accumulator: ...
 
     @abstractmethod
-    def finish(self, backend: Backend, runs: Sequence[Any], folder: Path, file_stem: str) -> FitT:
-        """Merge the runs. What is too large for JSON goes in a file in the fitted workflow's `folder`."""
+    def finish(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
+    ) -> Finished[FitT]:
+        """Merge the runs. What is too large for JSON goes in a file in the fitted workflow's folder."""

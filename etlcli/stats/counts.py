@@ -1,37 +1,59 @@
 """Exact counts of distinct values, ranked into a vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
 from etlcli.backends import keys
-from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Strings
 from etlcli.backends.key_index import KeyIndex
-from etlcli.stats.base import Accumulator, Statistic
-from etlcli.stats.vocabulary import Vocabulary
+from etlcli.stats.base import Accumulator, Finished, Statistic
+from etlcli.stats.ranking import Counted, rank_in_parts
+from etlcli.stats.vocabulary import Vocabulary, write_vocabulary
+from etlcli.store.key_spill import read_keys, spill_keys, table_bytes_for
+from etlcli.store.spill import MOST_SHARDS_AT_ONCE, SpillReader, discard, spilling
+from etlcli.store.workspace import Workspace
 
 
-class CountedRun(NamedTuple):
-    values: Array | Strings
-    counts: Array
+class _Run(NamedTuple):
     rows: int  # missing values too
+    present: int
+    spilled: list[str]
+    values: Array | Strings | None
+    counts: Array | None
 
 
 class _Counter(Accumulator):
-    def __init__(self, index: KeyIndex) -> None:
-        self._index, self._rows = index, 0
+    def __init__(self, workspace: Workspace, dtype: np.dtype | None) -> None:
+        self._workspace, self._dtype = workspace, dtype
+        self._index = KeyIndex(workspace.backend, dtype)
+        self._rows = self._present = 0
+        self._spilled: list[str] = []
 
     def add(self, column: Column, positions: Array | None) -> None:
         self._rows += len(column.values)
         self._index.add(column, out=positions)
 
-    def run(self) -> CountedRun:
-        return CountedRun(self._index.values(), self._index.counts(), self._rows)
+    def memory(self) -> int:
+        return _memory_of(self._index)
+
+    def spill(self) -> None:
+        values, counts = self._drained()
+        self._spilled += _spill(self._workspace, [(values, counts)])
+
+    def run(self) -> _Run:
+        values, counts = self._drained() if self._index.size else (None, None)
+        return _Run(self._rows, self._present, self._spilled, values, counts)
+
+    def _drained(self) -> Counted:
+        values, counts = self._index.values(), self._index.counts()
+        self._index = KeyIndex(self._workspace.backend, self._dtype)
+        self._present += int(counts.sum())
+        return values, counts
 
 
 @dataclass(frozen=True)
@@ -41,37 +63,102 @@ class Counts(Statistic[Vocabulary]):
     min_count: int
     most_keys: int | None
 
+    fit_type = Vocabulary
     keyed = True
 
-    def start(self, backend: Backend) -> Accumulator:
-        return _Counter(self._new_index(backend))
+    @property
+    def _dtype(self) -> np.dtype | None:
+        return None if dtypes.is_text(self.key_type) else dtypes.storage(self.key_type)
 
-    def finish(self, backend: Backend, runs: Sequence[CountedRun], folder: Path, file_stem: str) -> Vocabulary:
-        values, counts = runs[0][:2] if len(runs) == 1 else self._merged(backend, runs)
-        present = int(counts.sum())
-        if self.min_count > 1:
-            frequent = backend.xp.flatnonzero(counts >= self.min_count)
-            values, counts = keys.take(backend, values, frequent), counts[frequent]
-        values, counts = keys.by_falling_count(backend, values, counts)
-        counts = counts[: self.most_keys]
-        values = keys.between(values, 0, len(counts))
-        vocabulary = Vocabulary(
-            file=f"vocabularies/{file_stem}.parquet",
-            key_type=dtypes.name_of(self.key_type),
-            first_id=self.first_id,
-            size=len(counts),
-            missing_count=sum(run.rows for run in runs) - present,
-            rare_count=present - int(counts.sum()),
-            checksum=Vocabulary.checksum_of(backend, values),
-        )
-        vocabulary.save(backend, folder, values, counts)
-        return vocabulary
+    def start(self, workspace: Workspace) -> Accumulator:
+        return _Counter(workspace, self._dtype)
 
-    def _merged(self, backend: Backend, runs: Sequence[CountedRun]) -> tuple[Array | Strings, Array]:
-        index = self._new_index(backend)
-        for run in runs:
-            index.add(Column(run.values), run.counts)
+    def finish(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
+    ) -> Finished[Vocabulary]:
+        backend, counted = workspace.backend, [_Run(*run) for run in runs]
+        held = [(run.values, run.counts) for run in counted if run.counts is not None]
+        spilled = [path for run in counted for path in run.spilled]
+        rows, present = sum(run.rows for run in counted), sum(run.present for run in counted)
+
+        def written(parts: Iterator[Counted]) -> Vocabulary:
+            return write_vocabulary(
+                workspace, file_stem, self.key_type, self.first_id, self._first(parts), rows, present
+            )
+
+        whole = None if spilled else held[0] if len(held) == 1 else self._merged(workspace, iter(held))
+        if whole is None:
+            own = _spill(workspace, held)
+            vocabulary = written(rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own))))
+            discard(own)
+            return Finished(vocabulary)
+        values, counts = keys.by_falling_count(backend, *self._frequent(workspace, whole))
+        del whole
+        vocabulary = written(iter([(values, counts)]))
+        if not want_ranks:
+            return Finished(vocabulary)
+        index = KeyIndex.of(backend, keys.between(values, 0, vocabulary.size))
+        seen = (backend.xp.empty(0, np.int8) if run.values is None else run.values for run in counted)
+        return Finished(vocabulary, [index.find(Column(distinct), 0, -1, -1) for distinct in seen])
+
+    def _merged(self, workspace: Workspace, parts: Iterator[Counted]) -> Counted | None:
+        """None if the distinct keys outgrow a task's memory."""
+        index = KeyIndex(workspace.backend, self._dtype)
+        step = max(workspace.batch_bytes // 32, 1)
+        for values, counts in parts:
+            for start in range(0, len(counts), step):
+                end = min(start + step, len(counts))
+                index.add(Column(keys.between(values, start, end)), counts[start:end])
+                if _memory_of(index) > workspace.table_bytes and index.size > 1:
+                    return None
         return index.values(), index.counts()
 
-    def _new_index(self, backend: Backend) -> KeyIndex:
-        return KeyIndex(backend, None if dtypes.is_text(self.key_type) else dtypes.storage(self.key_type))
+    def _merged_shards(self, workspace: Workspace, reader: SpillReader) -> Iterator[tuple[Counted, float]]:
+        """Parts that share no key, each with the share of all keys that it can be expected to hold."""
+        size = reader.size(range(MOST_SHARDS_AT_ONCE))
+        needed = table_bytes_for(size.rows, size.bytes - 12 * size.rows if self._dtype is None else 0)
+        step = max(int(0.8 * MOST_SHARDS_AT_ONCE * workspace.table_bytes / max(needed, 1)), 1)
+        for first in range(0, MOST_SHARDS_AT_ONCE, step):
+            shards = range(first, min(first + step, MOST_SHARDS_AT_ONCE))
+            # Shards that are too large all the same are halved by the next bit of the hash, and read again.
+            pending = [(0, 1)]
+            while pending:
+                remainder, divisor = pending.pop()
+                parts = (_of_hash(workspace, part, remainder, divisor) for part in read_keys(workspace, reader, shards))
+                if (merged := self._merged(workspace, parts)) is None:
+                    pending += [(remainder, 2 * divisor), (remainder + divisor, 2 * divisor)]
+                else:
+                    yield self._frequent(workspace, merged), len(shards) / MOST_SHARDS_AT_ONCE / divisor
+                    del merged
+
+    def _frequent(self, workspace: Workspace, part: Counted) -> Counted:
+        if self.min_count <= 1:
+            return part
+        return keys.where(workspace.backend, *part, part[1] >= self.min_count)
+
+    def _first(self, parts: Iterator[Counted]) -> Iterator[Counted]:
+        left = self.most_keys
+        for values, counts in parts:
+            counts = counts[:left]
+            yield keys.between(values, 0, len(counts)), counts
+            if left is not None and (left := left - len(counts)) == 0:
+                return
+            del values, counts
+
+
+def _memory_of(index: KeyIndex) -> int:
+    return table_bytes_for(index.size, index.text_bytes)
+
+
+def _spill(workspace: Workspace, parts: Sequence[Counted]) -> list[str]:
+    with spilling(workspace) as writer:
+        for values, counts in parts:
+            spill_keys(workspace, writer, values, counts, MOST_SHARDS_AT_ONCE)
+    return writer.paths
+
+
+def _of_hash(workspace: Workspace, part: Counted, remainder: int, divisor: int) -> Counted:
+    if divisor == 1:
+        return part
+    beyond_shard = keys.hash_by_value(workspace.backend, part[0]) // np.uint64(MOST_SHARDS_AT_ONCE)
+    return keys.where(workspace.backend, *part, beyond_shard % np.uint64(divisor) == remainder)

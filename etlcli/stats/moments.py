@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
 from etlcli.errors import EtlError
-from etlcli.stats.base import Accumulator, Fit, Statistic
+from etlcli.stats.base import Accumulator, Finished, Fit, Statistic
+from etlcli.store.workspace import Workspace
 
 
 class MomentsFit(Fit):
@@ -65,14 +65,18 @@ class _Sums(Accumulator):
 
 
 class Moments(Statistic[MomentsFit]):
-    def start(self, backend: Backend) -> Accumulator:
-        return _Sums(backend)
+    fit_type = MomentsFit
 
-    def finish(self, backend: Backend, runs: Sequence[_Run], folder: Path, file_stem: str) -> MomentsFit:
-        total = reduce(_merged, runs, _Run())
+    def start(self, workspace: Workspace) -> Accumulator:
+        return _Sums(workspace.backend)
+
+    def finish(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
+    ) -> Finished[MomentsFit]:
+        total = reduce(_merged, (_Run(*run) for run in runs), _Run())
         if not total.rows:
             raise EtlError("has no values to learn from: every row is missing")
         if not all(map(math.isfinite, total)) or (total.squares == 0 and total.min < total.max):
             raise EtlError(f"cannot measure the spread of values from {total.min:g} to {total.max:g}; Clip them first")
         std = math.sqrt(total.squares / max(total.rows - 1, 1))
-        return MomentsFit(count=total.rows, mean=total.mean, std=std, min=total.min, max=total.max)
+        return Finished(MomentsFit(count=total.rows, mean=total.mean, std=std, min=total.min, max=total.max))

@@ -1,22 +1,23 @@
-"""A fitted vocabulary: its file, and the index that answers lookups."""
+"""A fitted vocabulary and its file."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, PrivateAttr
+from pydantic import Field
 
 from etlcli import dtypes
-from etlcli.backends import arrow_parquet, keys
+from etlcli.backends import keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Batch, Column, Strings
-from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Piece
-from etlcli.backends.key_index import KeyIndex
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Encoding, Piece
 from etlcli.errors import EtlError
 from etlcli.stats.base import Fit
-
-_GROUP_BYTES = 1 << 27
+from etlcli.stats.ranking import Counted
+from etlcli.store import files, remote_parquet
+from etlcli.store.key_spill import text_bytes_of
+from etlcli.store.workspace import Workspace
 
 
 class Vocabulary(Fit):
@@ -25,72 +26,98 @@ class Vocabulary(Fit):
     key_type: str
     first_id: int
     size: int
+    text_bytes: int = Field(description="The length of all string keys together.")
     missing_count: int
-    rare_count: int  # occurrences of the values that freq_threshold or max_size left out
-    checksum: str
-
-    _folder: Path = PrivateAttr()
-    _values: Array | Strings | None = PrivateAttr(None)  # spares a fresh fit from reading its own file
-    _index: KeyIndex | None = PrivateAttr(None)
+    rare_count: int = Field(description="Occurrences of the keys that freq_threshold or max_size left out.")
+    checksum: str = Field(description="The sum of XXH64(key) * (2 * position + 1), modulo 2^64, in hex.")
 
     def identity(self) -> object:
         return [self.size, self.missing_count, self.rare_count, self.checksum]
 
-    @staticmethod
-    def checksum_of(backend: Backend, values: Array | Strings) -> str:
-        """Depends on every value and its place, and not on how the file encodes them."""
-        if not isinstance(values, Strings) and values.dtype.kind == "f":
-            values = values.astype(np.float64).view(np.int64)
-        hashes = keys.xxh64(backend, values)
-        hashes *= backend.xp.arange(1, 2 * len(values) + 1, 2, dtype=np.uint64)
-        return f"{int(hashes.sum()):016x}"
+    def entry(self, folder: str) -> files.Entry:
+        if (entry := files.describe(f"{folder}/{self.file}")) is None:
+            raise EtlError(f"{folder}/{self.file}: this vocabulary of the fitted workflow is missing")
+        return entry
 
-    def save(self, backend: Backend, folder: Path, values: Array | Strings, counts: Array) -> None:
-        self._folder, self._values = folder, values
-        key_type = dtypes.from_name(self.key_type)
-        schema = pa.schema(
-            [
-                pa.field("id", pa.int64(), False, DELTA_ENCODED),
-                pa.field("value", key_type, pa.types.is_null(key_type), PLAIN_ENCODED),
-                pa.field("count", pa.int64(), False, DELTA_ENCODED),
-            ]
-        )
+    def read(self, workspace: Workspace, count: int) -> Iterator[Array | Strings]:
+        """The first `count` keys, in id order. Reading them all also checks that the file has not been changed."""
+        file = remote_parquet.describe(self.entry(workspace.fitted))
+        changed = EtlError(f"{file.origin}: is not the vocabulary that the workflow was fitted with; it was changed")
+        if "value" not in file.types or file.rows != self.size:
+            raise changed
+        schema, checksum = pa.schema([("value", dtypes.from_name(self.key_type))]), _Checksum(workspace.backend)
+        for batch in workspace.read(
+            [Piece(file, 0, count)], schema, _batch_rows(workspace, self.size, self.text_bytes)
+        ):
+            checksum.add(values := batch.columns["value"].values)
+            yield values
+        if count == self.size and checksum.hex() != self.checksum:
+            raise changed
 
-        def batch(start: int, end: int) -> Batch:
-            ids = backend.xp.arange(self.first_id + start, self.first_id + end, dtype=np.int64)
-            arrays = (ids, keys.between(values, start, end), counts[start:end])
-            return Batch(end - start, dict(zip(schema.names, map(Column, arrays), strict=True)))
 
-        key_bytes = len(values.data) // max(self.size, 1) if isinstance(values, Strings) else 8
-        step = max(_GROUP_BYTES // (key_bytes + 16), 1)
-        path = folder / self.file
-        path.parent.mkdir(exist_ok=True)
-        backend.write(path, schema, (batch(at, min(at + step, self.size)) for at in range(0, self.size, step)))
+def write_vocabulary(
+    workspace: Workspace,
+    file_stem: str,
+    key_type: pa.DataType,
+    first_id: int,
+    ranked: Iterator[Counted],
+    rows: int,
+    present: int,
+) -> Vocabulary:
+    """`present` of the `rows` values that were counted were not missing."""
+    schema = pa.schema(
+        [
+            pa.field("id", pa.int64(), False, DELTA_ENCODED),
+            pa.field("value", key_type, pa.types.is_null(key_type), PLAIN_ENCODED),
+            pa.field("count", pa.int64(), False, DELTA_ENCODED),
+        ]
+    )
+    checksum, text_bytes, occurrences = _Checksum(workspace.backend), 0, 0
 
-    def attach(self, folder: Path) -> None:
-        """Say where a stored vocabulary is."""
-        if not (folder / self.file).is_file():
-            raise EtlError(f"{folder / self.file}: this vocabulary of the fitted workflow is missing")
-        self._folder = folder
+    def batches() -> Iterator[Batch]:
+        nonlocal text_bytes, occurrences
+        for values, counts in ranked:
+            text_bytes += text_bytes_of(values)
+            occurrences += int(counts.sum())
+            step = _batch_rows(workspace, len(counts), text_bytes_of(values))
+            for start in range(0, len(counts), step):
+                end = min(start + step, len(counts))
+                ids = workspace.backend.xp.arange(end - start, dtype=np.int64) + (first_id + checksum.size)
+                arrays = (ids, keys.between(values, start, end), counts[start:end])
+                checksum.add(arrays[1])
+                yield Batch(end - start, dict(zip(schema.names, map(Column, arrays), strict=True)))
+            del values, counts
 
-    def load(self, backend: Backend) -> None:
-        """Make ready for `ids`."""
-        if self._index is None:
-            self._index = KeyIndex.of(backend, self._read(backend) if self._values is None else self._values)
-            self._values = None
+    file = f"vocabularies/{file_stem}.parquet"
+    files.make_folder(f"{workspace.fitted}/vocabularies")
+    workspace.write(f"{workspace.fitted}/{file}", schema, batches(), Encoding())
+    return Vocabulary(
+        file=file,
+        key_type=dtypes.name_of(key_type),
+        first_id=first_id,
+        size=checksum.size,
+        text_bytes=text_bytes,
+        missing_count=rows - present,
+        rare_count=present - occurrences,
+        checksum=checksum.hex(),
+    )
 
-    def ids(self, column: Column, unknown: int, missing: int) -> Array:
-        assert self._index is not None, "load() comes first"
-        return self._index.find(column, self.first_id, unknown, missing)
 
-    def _read(self, backend: Backend) -> Array | Strings:
-        path = self._folder / self.file
-        file = arrow_parquet.describe(str(path))
-        if "value" in file.types:
-            schema = pa.schema([("value", dtypes.from_name(self.key_type))])
-            batches = backend.read([Piece(file, 0, file.rows)], schema, max([1, *file.row_groups]))
-            parts = [batch.columns["value"].values for batch in batches]
-            values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
-            if len(values) == self.size and self.checksum_of(backend, values) == self.checksum:
-                return values
-        raise EtlError(f"{path}: this is not the vocabulary that the workflow was fitted with; it has been changed")
+def _batch_rows(workspace: Workspace, size: int, text_bytes: int) -> int:
+    return max(min(workspace.batch_bytes, 1 << 27) // (32 + text_bytes // max(size, 1)), 1)
+
+
+class _Checksum:
+    """Depends on every key and its place, and not on how the file encodes them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._sum, self.size = backend, 0, 0
+
+    def add(self, values: Array | Strings) -> None:
+        start, self.size = self.size, self.size + len(values)
+        hashes = keys.hash_by_value(self._backend, values)
+        hashes *= self._backend.xp.arange(2 * start + 1, 2 * self.size + 1, 2, dtype=np.uint64)
+        self._sum += int(hashes.sum())
+
+    def hex(self) -> str:
+        return f"{self._sum % 2**64:016x}"

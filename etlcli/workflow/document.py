@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +9,7 @@ from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from etlcli.errors import EtlError, suggestion
+from etlcli.store import files
 
 KeyPath = tuple[str | int, ...]
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -36,14 +36,14 @@ class Document:
     flags: dict[KeyPath, str] = field(default_factory=dict)  # parts that came from the command line
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
+    def read(cls, path: str) -> "Document":
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            text = files.read_bytes(path := files.checked(path)).decode("utf-8-sig")
         except OSError as error:
-            raise EtlError(f"{path}: cannot read the workflow: {error.strerror}") from None
+            raise EtlError(f"{path}: cannot read the workflow: {error.strerror or error}") from None
         except UnicodeError:
             raise EtlError(f"{path}: a workflow is a YAML file in UTF-8, and this is not") from None
-        return cls(str(path), parse_yaml(text, str(path)), text)
+        return cls(path, parse_yaml(text, path), text)
 
     def place(self, path: KeyPath) -> str:
         """`file:line` of the part at `path`, or of the nearest part around it."""

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pyarrow as pa
@@ -14,9 +13,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.fields import Field
+from etlcli.io.targets import require_complete
 from etlcli.stats.base import Fit
 from etlcli.stats.moments import MomentsFit
 from etlcli.stats.vocabulary import Vocabulary
+from etlcli.store import files
 from etlcli.workflow.document import Document
 from etlcli.workflow.graph import Graph, build_graph
 from etlcli.workflow.schema import SCHEMA_FILE, OutputSchema
@@ -47,7 +48,11 @@ class Manifest(BaseModel):
 class Fitted:
     manifest: Manifest
     graph: Graph
-    path: Path  # of the manifest
+    folder: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{MANIFEST_FILE}"
 
     @property
     def input_fields(self) -> list[Field]:
@@ -55,9 +60,9 @@ class Fitted:
 
 
 def save_fitted(
-    folder: Path, graph: Graph, inputs: Sequence[Field], fits: Mapping[str, Fit], outputs: Sequence[Field], rows: int
-) -> OutputSchema:
-    """Write the manifest. The vocabularies are in `folder` already."""
+    folder: str, graph: Graph, inputs: Sequence[Field], fits: Mapping[str, Fit], outputs: Sequence[Field], rows: int
+) -> str:
+    """Write the manifest, and return the workflow's id. The vocabularies are in `folder` already."""
     workflow = graph.as_data()
     types = {field.name: _type_name(field.type) for field in inputs}
     identities = {key: fit.identity() for key, fit in fits.items()}
@@ -73,46 +78,52 @@ def save_fitted(
             "output": schema,
         }
     )
-    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return schema
+    _require_vocabularies(manifest, folder)
+    files.write_bytes(f"{folder}/{MANIFEST_FILE}", f"{manifest.model_dump_json(indent=2)}\n".encode(), sync=True)
+    return schema.workflow_id
 
 
 def _type_name(dtype: pa.DataType) -> str:
     return dtypes.name_of(dtype if dtypes.is_computable(dtype) else dtypes.with_element(dtype, pa.null()))
 
 
-def load_fitted(folder: Path, input_settings: Sequence[str] = ()) -> Fitted:
+def load_fitted(folder: str, input_settings: Sequence[str] = ()) -> Fitted:
     """`folder` is a fitted workflow, or the output of `etl run`."""
-    path = next(
-        (at / MANIFEST_FILE for at in (folder, folder / WORKFLOW_FOLDER) if (at / MANIFEST_FILE).is_file()), None
-    )
-    if path is None:
+    require_complete(folder := files.checked(folder))
+    home = next((at for at in (folder, f"{folder}/{WORKFLOW_FOLDER}") if files.exists(f"{at}/{MANIFEST_FILE}")), None)
+    if home is None:
         raise EtlError(f"{folder}: is not a fitted workflow; `etl fit` and `etl run` write one")
+    path = f"{home}/{MANIFEST_FILE}"
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(files.read_bytes(path))
         version = data.get("format_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise EtlError(f"{path}: has format version {version}, and this etl reads {FORMAT_VERSION}; upgrade etl")
         manifest = Manifest.model_validate(data)
     except ValueError as error:
         raise _damaged(path, error) from None
+    _require_vocabularies(manifest, home)
+    return Fitted(manifest, build_graph(Document(path, manifest.workflow), input_settings), files.absolute(home))
+
+
+def _require_vocabularies(manifest: Manifest, folder: str) -> None:
     for fit in manifest.statistics.values():
         if isinstance(fit, Vocabulary):
-            fit.attach(path.parent)
-    return Fitted(manifest, build_graph(Document(str(path), manifest.workflow), input_settings), path)
+            fit.entry(folder)
 
 
-def load_schema(folder: Path) -> OutputSchema:
+def load_schema(folder: str) -> OutputSchema:
     """The schema of an output folder or a fitted workflow."""
-    if not (path := folder / SCHEMA_FILE).is_file():
+    require_complete(folder := files.checked(folder))
+    if not files.exists(path := f"{folder}/{SCHEMA_FILE}"):
         return load_fitted(folder).manifest.output
     try:
-        return OutputSchema.model_validate_json(path.read_bytes())
+        return OutputSchema.model_validate_json(files.read_bytes(path))
     except ValueError as error:
         raise _damaged(path, error) from None
 
 
-def _damaged(path: Path, error: ValueError) -> EtlError:
+def _damaged(path: str, error: ValueError) -> EtlError:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         return EtlError(f"{path}: is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}")

@@ -1,110 +1,140 @@
 """The jobs behind the commands: plan, fit, transform and run."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import pyarrow as pa
-
-from etlcli import dtypes
-from etlcli.backends.files import ParquetFile
+import etlcli
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Kept, fit_pass
+from etlcli.engine.fit import Kept, bytes_of, fit_pass
+from etlcli.engine.parse import parse_text
+from etlcli.engine.runner import Runner
 from etlcli.engine.settings import Settings
 from etlcli.engine.transform import transform_pass
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.nodes import input_names
-from etlcli.fields import Field
-from etlcli.io.folders import new_folder
-from etlcli.io.inputs import Dataset, Input
+from etlcli.io.folders import Destination, Draft, build_folder
+from etlcli.io.inputs import Input
 from etlcli.io.options import OptionError
+from etlcli.io.parquet_output import OutputOptions
 from etlcli.stats.base import Fit
-from etlcli.workflow.fitted import WORKFLOW_FOLDER, Fitted, save_fitted
+from etlcli.store import files
+from etlcli.workflow.fitted import WORKFLOW_FOLDER, Fitted, load_schema, save_fitted
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.plan import Plan, make_plan
 from etlcli.workflow.schema import OutputSchema
-
-_KEPT_SHARE_OF_MEMORY = 0.25
 
 
 @dataclass(frozen=True)
 class Result:
     schema: OutputSchema
-    device: str
+    device: str | None  # None if a resumed run found the work done
 
 
 def plan(graph: Graph, inputs: Sequence[str]) -> Plan:
     """The types of undeclared text columns are those of the first rows."""
     source = _open(graph, inputs)
-    draft = make_plan(graph, source.fields(), {})
-    source.sample(draft.key_columns())
-    return make_plan(graph, source.fields(draft.input_columns()), {})
+    first = make_plan(graph, source.fields(), {})
+    source.sample(first.key_columns())
+    return make_plan(graph, source.fields(first.input_columns()), {})
 
 
 def fit(
-    graph: Graph, inputs: Sequence[str], output: Path, overwrite: bool, settings: Settings, and_transform: bool = False
+    graph: Graph, inputs: Sequence[str], output: Destination, settings: Settings, options: OutputOptions | None = None
 ) -> Result:
-    """Write the fitted workflow to `output`, or with `and_transform` the rows, with the workflow in `_workflow`."""
-    source = _open(graph, inputs)
-    draft = make_plan(graph, source.fields(), {})
-    columns = draft.input_columns()
-    source.fields(columns)  # Files that disagree are refused before any work.
-    with new_folder(output, overwrite, [*source.paths, graph.document.name]) as out:
-        files = source.load(columns, draft.key_columns(), out.scratch, settings.progress)
-        fields = source.fields(columns)
-        current = make_plan(graph, fields, {})
-        engine = _engine(settings, files, fields, columns)
-        folder = out.folder / WORKFLOW_FOLDER if and_transform else out.folder
-        folder.mkdir(exist_ok=True)
-        room = int(engine.backend.free_memory() * _KEPT_SHARE_OF_MEMORY) if and_transform else 0
-        fits: dict[str, Fit] = {}
-        kept: Kept = {}
-        passes = len(current.passes())
-        for number in range(passes):
-            name = "fit" if passes == 1 else f"fit {number + 1}/{passes}"
-            left = room - 4 * engine.dataset.rows * len(kept)
-            learnt, seen = fit_pass(engine, name, current.passes()[0], folder, left)
-            fits, kept = fits | learnt, kept | seen
-            current = make_plan(graph, fields, fits)
-        schema = save_fitted(folder, graph, fields, fits, [field for field, _ in current.outputs], engine.dataset.rows)
-        if and_transform:
-            by_expr = {current.requests[key].inputs[i]: positions for (key, i), positions in kept.items()}
-            transform_pass(engine, current.outputs, out.folder, by_expr)
-            schema.save(out.folder)
-    return Result(schema, engine.backend.name)
+    """Write the fitted workflow, or with `options` the transformed rows, with the workflow in `_workflow`."""
+    with settings.runner() as runner:
+        source = _open(graph, inputs)
+        first = make_plan(graph, source.fields(), {})
+        columns = first.input_columns()
+        source.fields(columns)  # Files that disagree are refused before any work.
+        if options:
+            options.check([field for field, _ in first.outputs])
+
+        def build(draft: Draft) -> Engine:
+            parsed = parse_text(source, columns, first.key_columns(), settings, runner, draft)
+            fields = source.fields(columns)
+            current = make_plan(graph, fields, {})
+            if options:
+                options.check([field for field, _ in current.outputs])
+            folder = f"{draft.folder}/{WORKFLOW_FOLDER}" if options else draft.folder
+            files.make_folder(folder)
+            engine = Engine(settings, runner, source.dataset(parsed, fields, columns), draft, folder)
+            fits: dict[str, Fit] = {}
+            kept: Kept = {}
+            passes = len(current.passes())
+            for number in range(passes):
+                name = "fit" if passes == 1 else f"fit {number + 1}/{passes}"
+                learnt, seen = fit_pass(engine, name, current.passes()[0], kept, keep=options is not None)
+                fits, kept = fits | learnt, kept | seen
+                current = make_plan(graph, fields, fits)
+            outputs = [field for field, _ in current.outputs]
+            workflow_id = save_fitted(folder, graph, fields, fits, outputs, engine.dataset.rows)
+            if options:
+                by_expr = {current.requests[key].inputs[i]: runs for (key, i), runs in kept.items()}
+                transform_pass(engine, current.outputs, options, by_expr, bytes_of(kept))
+                OutputSchema.of(outputs, engine.dataset.rows, workflow_id, options.partition_by).save(draft.folder)
+            return engine
+
+        job = {"workflow": graph.as_data(), "output flags": options and asdict(options)}
+        return _built(output, job, source, [graph.document.name], [], settings, runner, build)
 
 
-def transform(fitted: Fitted, inputs: Sequence[str], output: Path, overwrite: bool, settings: Settings) -> Result:
-    graph, fits = fitted.graph, fitted.manifest.statistics
-    source = _open(graph, inputs, fitted=True)
+def transform(
+    fitted: Fitted, inputs: Sequence[str], output: Destination, settings: Settings, options: OutputOptions
+) -> Result:
+    graph, fits, workflow_id = fitted.graph, fitted.manifest.statistics, fitted.manifest.output.workflow_id
     # Selectors resolve against the fit's columns, so a new column in this input changes nothing.
-    draft = make_plan(graph, fitted.input_fields, fits)
-    if draft.passes():
-        raise EtlError(f'{fitted.path}: is damaged: it lacks the statistic "{next(iter(draft.passes()[0]))}"')
-    for name in draft.input_columns(with_targets=False):
-        if name not in source.names:
-            raise EtlError(f'{source.paths[0]}: has no column "{name}"; {suggestion(name, source.names)}')
-    offered = set(source.names)
-    present = [field.name for field, expr in draft.outputs if offered.issuperset(input_names([expr]))]
-    if not present:
-        raise EtlError(f"{source.paths[0]}: has none of the workflow's columns")
-    if absent := [field.name for field, _ in draft.outputs if field.name not in present]:
-        settings.progress.note(f"The input lacks the target {', '.join(absent)}, so the output does too.")
-    columns, keys = input_names(expr for field, expr in draft.outputs if field.name in present), draft.key_columns()
-    source.expect({field.name: field.type for field in fitted.input_fields}, keys)
-    source.fields(columns)  # Files that disagree are refused before any work.
-    with new_folder(output, overwrite, [*source.paths, fitted.path]) as out:
-        files = source.load(columns, keys, out.scratch, settings.progress)
-        found = {field.name: field for field in source.fields(columns) if field.name in columns}
-        fields = [_as_fitted(field, found.get(field.name), keys, source.paths[0]) for field in fitted.input_fields]
-        outputs = [feature for feature in make_plan(graph, fields, fits).outputs if feature.field.name in present]
-        engine = _engine(settings, files, fields, columns)
-        transform_pass(engine, outputs, out.folder, {})
-        schema = OutputSchema.of(
-            [field for field, _ in outputs], engine.dataset.rows, fitted.manifest.output.workflow_id
-        )
-        schema.save(out.folder)
-    return Result(schema, engine.backend.name)
+    first = make_plan(graph, fitted.input_fields, fits)
+    if first.passes():
+        raise EtlError(f'{fitted.path}: is damaged: it lacks the statistic "{next(iter(first.passes()[0]))}"')
+    with settings.runner() as runner:
+        source = _open(graph, inputs, fitted=True)
+        present = _computable_outputs(first, source, settings)
+        columns = input_names(expr for field, expr in first.outputs if field.name in present)
+        keys = first.key_columns()
+        source.expect(fitted.input_fields, keys)
+        source.fields(columns)  # Files that disagree are refused before any work.
+        options.check([field for field, _ in first.outputs if field.name in present])
+
+        def build(draft: Draft) -> Engine:
+            parsed = parse_text(source, columns, keys, settings, runner, draft)
+            fields = source.fields_as_fitted(fitted.input_fields, columns, keys)
+            outputs = [feature for feature in make_plan(graph, fields, fits).outputs if feature.field.name in present]
+            written = [field for field, _ in outputs]
+            options.check(written)
+            engine = Engine(settings, runner, source.dataset(parsed, fields, columns), draft, fitted.folder)
+            transform_pass(engine, outputs, options, {}, 0)
+            OutputSchema.of(written, engine.dataset.rows, workflow_id, options.partition_by).save(draft.folder)
+            return engine
+
+        job = {"workflow": [workflow_id, graph.as_data()], "output flags": asdict(options)}
+        return _built(output, job, source, [], [fitted.path], settings, runner, build)
+
+
+def _built(
+    output: Destination,
+    job: Mapping[str, Any],
+    source: Input,
+    read_here: Sequence[str],
+    read_by_tasks: Sequence[str],
+    settings: Settings,
+    runner: Runner,
+    build: Callable[[Draft], Engine],
+) -> Result:
+    device = None
+
+    def checked_build(draft: Draft) -> None:
+        nonlocal device
+        # One file of each folder shows whether a worker has the folder.
+        samples = {path.rpartition("/")[0]: files.absolute(path) for path in [*source.paths, *read_by_tasks]}
+        runner.require_shared(list(samples.values()), [draft.folder, draft.spill])
+        device = build(draft).workspace.device
+
+    whole_job = {**job, "input": source.fingerprint(), "version of etl": etlcli.__version__}
+    inputs = [*source.paths, *read_here, *read_by_tasks]
+    build_folder(output, whole_job, checked_build, settings.progress, inputs, settings.spill_dir, not runner.is_local)
+    return Result(load_schema(output.path), device)
 
 
 def _open(graph: Graph, inputs: Sequence[str], fitted: bool = False) -> Input:
@@ -114,26 +144,15 @@ def _open(graph: Graph, inputs: Sequence[str], fitted: bool = False) -> Input:
         raise graph.document.error((INPUT, *error.path), str(error)) from None
 
 
-def _engine(settings: Settings, files: list[ParquetFile], fields: Sequence[Field], columns: Sequence[str]) -> Engine:
-    types = {field.name: field.type for field in fields}
-    return settings.engine_for(Dataset(files, {name: types[name] for name in columns}))
-
-
-def _as_fitted(fitted: Field, found: Field | None, keys: Collection[str], path: str) -> Field:
-    """The type to read a column as: the fit's, or a wider one that gives the same results."""
-    if found is None:
-        return fitted
-    was, now = fitted.element, found.element
-    if pa.types.is_null(now):
-        return found if pa.types.is_null(fitted.type) else fitted
-    if pa.types.is_list(fitted.type) == pa.types.is_list(found.type) or pa.types.is_null(fitted.type):
-        if pa.types.is_integer(was) and pa.types.is_integer(now):
-            return replace(found, type=dtypes.widen(fitted.type, found.type) or found.type)
-        if wide := dtypes.widen(fitted.type, found.type):
-            # A key must compare and hash as it did in the fit. The reader refuses a value that the cast would change.
-            exact = fitted.name in keys and not pa.types.is_null(was)
-            return fitted if exact else replace(found, type=wide)
-    raise EtlError(
-        f"{path}: {found.described()}, but it was {dtypes.name_of(fitted.type)} in the fit; "
-        f"to convert it, pass --input 'types={{{fitted.name}: {dtypes.name_of(fitted.type)}}}'"
-    )
+def _computable_outputs(plan: Plan, source: Input, settings: Settings) -> set[str]:
+    """All of them, except targets whose columns the input lacks."""
+    offered = set(source.names)
+    for name in plan.input_columns(with_targets=False):
+        if name not in offered:
+            raise EtlError(f'{source.paths[0]}: has no column "{name}"; {suggestion(name, source.names)}')
+    present = {field.name for field, expr in plan.outputs if offered.issuperset(input_names([expr]))}
+    if not present:
+        raise EtlError(f"{source.paths[0]}: has none of the workflow's columns")
+    if absent := [field.name for field, _ in plan.outputs if field.name not in present]:
+        settings.progress.note(f"The input lacks the target {', '.join(absent)}, so the output does too.")
+    return present

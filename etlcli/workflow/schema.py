@@ -1,11 +1,11 @@
 """`_schema.json`: what trainers and servers need to know about the output."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from etlcli import dtypes, fields
+from etlcli.store import files
 
 SCHEMA_FILE = "_schema.json"
 
@@ -33,9 +33,13 @@ class OutputSchema(BaseModel):
     columns: list[ColumnSchema]
     slots: list[str] = Field(description="The categorical feature columns, in physical order. Targets are not slots.")
     slot_size_array: list[int] = Field(description="The cardinality of each slot.")
+    partition_by: list[str] | None = Field(None, description="Columns that are in folder names, and not in the files.")
 
     @classmethod
-    def of(cls, outputs: Sequence[fields.Field], rows: int, workflow_id: str) -> "OutputSchema":
+    def of(
+        cls, outputs: Sequence[fields.Field], rows: int, workflow_id: str, partition_by: Sequence[str] = ()
+    ) -> "OutputSchema":
+        outputs = [field for field in outputs if field.name not in partition_by]
         columns = [
             ColumnSchema(
                 name=field.name,
@@ -49,11 +53,16 @@ class OutputSchema(BaseModel):
         ]
         slots = {field.name: field.cardinality or 0 for field in outputs if field.is_slot}
         return cls(
-            rows=rows, workflow_id=workflow_id, columns=columns, slots=list(slots), slot_size_array=list(slots.values())
+            rows=rows,
+            workflow_id=workflow_id,
+            columns=columns,
+            slots=list(slots),
+            slot_size_array=list(slots.values()),
+            partition_by=list(partition_by) or None,
         )
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2, exclude_none=True)
 
-    def save(self, folder: Path) -> None:
-        (folder / SCHEMA_FILE).write_text(self.to_json() + "\n", encoding="utf-8")
+    def save(self, folder: str) -> None:
+        files.write_bytes(f"{folder}/{SCHEMA_FILE}", f"{self.to_json()}\n".encode(), sync=True)

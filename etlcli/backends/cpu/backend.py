@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etlcli.backends import arrow_parquet, host
 from etlcli.backends.arrow import to_arrow
-from etlcli.backends.base import Backend
+from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.cpu import kernels
 from etlcli.backends.files import Piece
@@ -18,17 +18,9 @@ class CpuBackend(Backend):
     name = "cpu"
     xp = np
     kernels = kernels
-    most_batch_rows = 1 << 18
-    fit_tasks_per_worker = 8
 
-    def default_workers(self) -> int:
-        return host.cores()
-
-    def free_memory(self) -> int:
-        return host.free_memory()
-
-    def batch_bytes(self, workers: int) -> int:
-        return min(48 << 20, self.free_memory() // (16 * workers))
+    def capacity(self, memory_limit: int | None) -> Capacity:
+        return Capacity(host.cores(), batch_bytes=48 << 20, batch_rows=1 << 18, fit_tasks_per_thread=8)
 
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()

@@ -1,10 +1,11 @@
 """The GPU backend. Each thread works on its own CUDA stream, so that reading, computing and writing overlap."""
 
 import os
+import socket
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import cupy as cp
 import pyarrow as pa
@@ -13,37 +14,40 @@ import rmm
 from rmm.allocators.cupy import rmm_cupy_allocator
 
 from etlcli.backends import arrow_parquet, host
-from etlcli.backends.base import Backend
+from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
-from etlcli.backends.files import Piece, windows
+from etlcli.backends.files import Encoding, Piece, windows
 from etlcli.backends.gpu import cudf_parquet, kernels
 from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, to_cudf
+
+_CONTEXT_BYTES = 800 << 20
+"""What CUDA itself and the loaded kernels take."""
 
 
 class GpuBackend(Backend):
     name = "gpu"
     xp = cp
     kernels = kernels
-    most_batch_rows = 1 << 25
-    fit_tasks_per_worker = 2
 
     def __init__(self) -> None:
         cp.cuda.runtime.free(0)  # Fails now, not in a task, if there is no device.
         os.environ.setdefault("KVIKIO_NTHREADS", str(min(8, host.cores())))
         warnings.filterwarnings("ignore", ".*Grid size .* low occupancy")  # Small inputs are not a fault.
+        self._free_at_start: int = cp.cuda.runtime.memGetInfo()[0]  # The pool keeps what it takes.
         # One pool for cuDF and CuPy, so that neither hoards memory that the other needs.
-        rmm.mr.set_current_device_resource(rmm.mr.CudaAsyncMemoryResource())
+        self._pool = rmm.mr.CudaAsyncMemoryResource()
+        rmm.mr.set_current_device_resource(self._pool)
         cp.cuda.set_allocator(rmm_cupy_allocator)
-        self._memory: int = cp.cuda.runtime.memGetInfo()[0]
 
-    def default_workers(self) -> int:
-        return min(8, host.cores())
-
-    def free_memory(self) -> int:
-        return self._memory
-
-    def batch_bytes(self, workers: int) -> int:
-        return min(640 << 20, self._memory // (12 * workers))
+    def capacity(self, memory_limit: int | None) -> Capacity:
+        free = self._free_at_start
+        allocator: Any = self._pool
+        if memory_limit is not None:
+            free = min(free, memory_limit - _CONTEXT_BYTES)
+            allocator = rmm.mr.LimitingResourceAdaptor(self._pool, max(free, 0))
+        rmm.mr.set_current_device_resource(allocator)
+        identity = f"{socket.gethostname()} {cp.cuda.Device().pci_bus_id}"
+        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, free, identity)
 
     @contextmanager
     def task_scope(self) -> Iterator[None]:
@@ -79,9 +83,16 @@ class GpuBackend(Backend):
                 columns |= {field.name: self.from_arrow(whole[field.name]) for field in rest}
             yield Batch(rows, columns)
 
-    def write(self, path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> None:
-        if not (all(map(cudf_parquet.is_writable, schema.types)) and cudf_parquet.write(path, schema, batches)):
-            super().write(path, schema, batches)
+    def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
+        def uploaded(batch: Batch) -> Batch:
+            columns = {name: x if isinstance(x, Column) else self.from_arrow(x) for name, x in batch.columns.items()}
+            return Batch(batch.rows, columns)
+
+        if not (
+            cudf_parquet.can_write(schema, encoding)
+            and cudf_parquet.write(path, schema, map(uploaded, batches), encoding)
+        ):
+            super().write(path, schema, batches, encoding)
 
 
 def _sorted_order(columns: list[plc.Column]) -> Array:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
-from pathlib import Path
 
 import pyarrow as pa
 import pylibcudf as plc
 
 from etlcli import dtypes
 from etlcli.backends.column import Batch, Column
-from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Piece
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Encoding, Piece
 from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, has_type, to_cudf
 
 _Encoding = plc.io.types.ColumnEncoding
@@ -52,7 +51,11 @@ def _read_alike(pieces: list[Piece], names: list[str]) -> dict[str, plc.Column]:
     return dict(zip(table.column_names(False), table.columns, strict=True))
 
 
-def is_writable(dtype: pa.DataType) -> bool:
+def can_write(schema: pa.Schema, encoding: Encoding) -> bool:
+    return encoding.codec in (None, *_CODECS) and all(map(_is_writable, schema.types))
+
+
+def _is_writable(dtype: pa.DataType) -> bool:
     """Whether cuDF writes this type as Arrow would. It marks every timestamp as UTC, for one."""
     dtype = dtypes.element(dtype)
     if pa.types.is_timestamp(dtype):
@@ -60,7 +63,7 @@ def is_writable(dtype: pa.DataType) -> bool:
     return dtypes.is_number(dtype) or dtype in (pa.string(), pa.bool_(), pa.date32())
 
 
-def write(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> bool:
+def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> bool:
     """Returns false, with nothing written, if there is no batch."""
     tables = (plc.Table([to_cudf(batch.columns[field.name], field.type) for field in schema]) for batch in batches)
     first = next(tables, None)
@@ -73,12 +76,13 @@ def write(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> bool:
             leaf = column.child(1).set_nullability(True)
         if field.metadata:
             leaf.set_encoding(_ENCODINGS[field.metadata[b"encoding"]])
-        leaf.set_skip_compression(bool(field.metadata) or not dtypes.is_text(dtypes.element(field.type)))
-    has_text = any(dtypes.is_text(dtypes.element(field.type)) and not field.metadata for field in schema)
+        leaf.set_skip_compression(encoding.codec is None and not _gains_from_codec(field))
+    codec = encoding.codec or ("snappy" if any(map(_gains_from_codec, schema)) else "none")
     options = (
-        plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([str(path)]))
+        plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([path]))
         .metadata(metadata)
-        .compression(plc.io.types.CompressionType.SNAPPY if has_text else plc.io.types.CompressionType.NONE)
+        .compression(plc.io.types.CompressionType[codec.upper()])
+        .row_group_size_rows(encoding.row_group_rows or _ROW_GROUP_ROWS)
         .stats_level(plc.io.types.StatisticsFreq.STATISTICS_NONE)
         .build()
     )
@@ -90,8 +94,14 @@ def write(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> bool:
     except RuntimeError as error:
         if "KvikIO" not in str(error):  # cuDF's file layer, which has no exception type of its own
             raise
-        raise OSError(f"{path.name} cannot be written: {error}") from None
+        raise OSError(f"{path} cannot be written: {error}") from None
     return True
 
 
+def _gains_from_codec(field: pa.Field) -> bool:
+    return dtypes.is_text(dtypes.element(field.type)) and not field.metadata
+
+
+_ROW_GROUP_ROWS = 1_000_000
+_CODECS = ("none", "snappy", "zstd")
 _ENCODINGS = {DELTA_ENCODED[b"encoding"]: _Encoding.DELTA_BINARY_PACKED, PLAIN_ENCODED[b"encoding"]: _Encoding.PLAIN}

@@ -1,0 +1,132 @@
+"""The arguments and flags that commands share, and the objects that they become."""
+
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from etlcli.engine.settings import Settings
+    from etlcli.io.folders import Destination
+    from etlcli.io.parquet_output import OutputOptions
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+MAX_FILES = 100_000
+
+
+def all_of(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+class Count(click.ParamType):  # type: ignore[type-arg]
+    name = "N"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).upper()
+        scale = {"K": 10**3, "M": 10**6, "B": 10**9}.get(text[-1:], 1)
+        try:
+            count = round(float(text[:-1] if scale > 1 else text) * scale)
+        except (ValueError, OverflowError):
+            count = 0
+        return count if count > 0 else self.fail(f"{value!r} is not a count such as 5000, 250K or 8M", param, ctx)
+
+
+def counts(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    return None if text is None else [Count().convert(item.strip(), param, ctx) for item in text.strip("[]").split(",")]
+
+
+def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    from dask.utils import parse_bytes
+
+    try:
+        if text is None or (size := parse_bytes(text)) > 0:
+            return None if text is None else size
+    except (ValueError, OverflowError):
+        pass
+    raise click.BadParameter(f"{text!r} is not a size such as 800MB or 2GiB")
+
+
+def _files(ctx: click.Context, param: click.Parameter, text: str | None) -> int | str | None:
+    return (
+        text
+        if text in (None, "per-input")
+        else click.IntRange(1, MAX_FILES).convert(Count().convert(text, param, ctx), param, ctx)
+    )
+
+
+def _columns(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for text in texts for name in text.split(",")))
+
+
+def _gpus(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"all|\d+(,\d+)*", text):
+        raise click.BadParameter(f"{text!r} is not `all` or a list such as 0,1")
+    return text
+
+
+workflow = click.argument("workflow")
+fitted = click.argument("fitted")
+inputs = all_of(
+    click.argument("inputs", metavar="INPUT...", nargs=-1, required=True),
+    click.option("--input", "input_settings", metavar="KEY=VALUE", multiple=True, help="Override an input setting."),
+)
+destination = all_of(
+    click.option("-o", "--output", "path", metavar="FOLDER", required=True, help="A path or URL to write."),
+    click.option("--overwrite", is_flag=True, help="Replace the folder, if etl wrote it."),
+    click.option("--resume", is_flag=True, help="Continue a run that was stopped, if there is one."),
+)
+layout = all_of(
+    click.option("--shuffle", is_flag=True, help="Shuffle all rows."),
+    click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Of the shuffle."),
+    click.option("--files", callback=_files, metavar="N|per-input", help="N even files, or one for each input file."),
+    click.option(
+        "--partition-by", callback=_columns, multiple=True, metavar="COLUMN,...", help="Write key=value folders."
+    ),
+    click.option("--row-group-rows", type=Count(), help="Rows in each row group."),
+    click.option("--codec", type=click.Choice(["none", "snappy", "zstd", "gzip", "lz4"]), help="For all columns."),
+)
+workers = click.option("--workers", type=click.IntRange(1, 1024), help="Threads; by default one for each core.")
+how_to_run = all_of(
+    click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto", show_default=True),
+    workers,
+    click.option("--batch-rows", type=Count(), help="Rows that a worker holds at once; by default from their width."),
+    click.option(
+        "--memory-limit", callback=_size, metavar="SIZE", help="For each whole process; by default what is free."
+    ),
+    click.option("--gpu-memory-limit", callback=_size, metavar="SIZE", help="The same for the GPU's memory."),
+    click.option("--spill-dir", metavar="FOLDER", help="For what memory cannot hold; by default beside the output."),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option("--gpus", callback=_gpus, metavar="all|0,1", help="Start a worker on each of these GPUs."),
+)
+
+
+def _taken(cls: Any, given: dict[str, Any], **others: Any) -> Any:
+    """Make a dataclass from the flags of its fields' names, which leave `given`."""
+    return cls(**{field.name: given.pop(field.name) for field in fields(cls) if field.name not in others}, **others)
+
+
+def destination_in(given: dict[str, Any]) -> "Destination":
+    from etlcli.io.folders import Destination
+
+    return _taken(Destination, given)
+
+
+def layout_in(given: dict[str, Any]) -> "OutputOptions":
+    from etlcli.io.parquet_output import OutputOptions
+
+    return _taken(OutputOptions, given)
+
+
+def settings_in(given: dict[str, Any]) -> "Settings":
+    from etlcli.cli.progress import ConsoleProgress
+    from etlcli.engine.settings import Settings
+
+    return _taken(Settings, given, progress=ConsoleProgress())

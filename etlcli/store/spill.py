@@ -1,0 +1,136 @@
+"""The one spill primitive: rows go to disk under shard numbers, and come back a few shards at a time.
+
+A file holds Arrow record batches of one shard each, then their schema, an index, and the lengths of those two.
+"""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from etlcli.backends.arrow import from_numpy
+from etlcli.backends.column import Array
+from etlcli.store import files
+from etlcli.store.workspace import Workspace
+
+MOST_SHARDS_AT_ONCE = 256
+"""With more, the pieces of a buffer get so small that handling them costs more than their rows."""
+
+_INDEX = np.dtype([("shard", "<i8"), ("start", "<i8"), ("bytes", "<i8"), ("rows", "<i8")])
+
+
+class SpillWriter:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._stack = workspace, ExitStack()
+        self._path = f"{workspace.spill}/{uuid.uuid4().hex}.spill"
+        self._file: IO[bytes] | None = None
+        self._held: list[tuple[pa.RecordBatch, Array]] = []
+        self._held_bytes = 0
+        self._index: list[tuple[int, int, int, int]] = []
+        self.paths: list[str] = []
+        """After the block: the file, or none if there were no rows."""
+
+    def add(self, batch: pa.RecordBatch, shards: Array) -> None:
+        """Within a shard, rows keep their order."""
+        if len(batch):
+            self._held.append((batch, shards))
+            self._held_bytes += batch.nbytes + shards.nbytes
+            if 2 * self._held_bytes >= self._workspace.batch_bytes:
+                self._flush()
+
+    def _flush(self) -> None:
+        batches, shard_arrays = zip(*self._held, strict=True)
+        batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        shards = np.concatenate(shard_arrays)
+        self._held, self._held_bytes, self._schema = [], 0, batch.schema
+        del batches, shard_arrays
+        lowest = shards.min()
+        # NumPy sorts 16 bits by radix, ten times as fast as it sorts 64.
+        order = np.argsort((shards - lowest).astype(np.min_scalar_type(shards.max() - lowest)), kind="stable")
+        batch, shards = batch.take(from_numpy(order)), shards[order]
+        if self._file is None:
+            local = self._stack.enter_context(files.writing(self._path, self._workspace.spill))
+            self._file = self._stack.enter_context(open(local, "wb"))  # noqa: SIM115
+        starts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()]
+        for start, end in zip(starts, [*starts[1:], len(shards)], strict=True):
+            message = batch[start:end].serialize()
+            self._index.append((int(shards[start]), self._file.tell(), message.size, end - start))
+            self._file.write(message)
+
+    def _finish(self) -> None:
+        if self._held:
+            self._flush()
+        if self._file is not None:
+            index = np.array(self._index, _INDEX)
+            trailer = [self._schema.serialize(), index[np.argsort(index["shard"], kind="stable")].tobytes()]
+            self._file.writelines([*trailer, np.array([len(part) for part in trailer], "<i8").tobytes()])
+            self.paths.append(self._path)
+
+
+@contextmanager
+def spilling(workspace: Workspace) -> Iterator[SpillWriter]:
+    writer = SpillWriter(workspace)
+    with writer._stack:
+        yield writer
+        writer._finish()
+
+
+class Size(NamedTuple):
+    rows: int
+    bytes: int
+
+
+class SpillReader:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._files = [(path, *_read_trailer(path)) for path in paths]
+
+    def shards(self) -> list[int]:
+        """Those that have rows."""
+        return sorted({shard for _, _, index in self._files for shard in index["shard"].tolist()})
+
+    def size(self, shards: range) -> Size:
+        entries = [_entries(index, shards) for _, _, index in self._files]
+        return Size(*(sum(int(entry[measure].sum()) for entry in entries) for measure in Size._fields))
+
+    def read(self, shards: range, batch_bytes: int) -> Iterator[pa.RecordBatch]:
+        """In batches of about `batch_bytes`. One shard's rows come file by file, in the order written."""
+        held: list[pa.RecordBatch] = []
+        held_bytes = 0
+        for path, schema, index in self._files:
+            for _, start, length, _ in _entries(index, shards).tolist():
+                if held and held_bytes + length > batch_bytes:
+                    yield _emptied(held)
+                    held_bytes = 0
+                message = pa.py_buffer(files.read_bytes(path, start, start + length))
+                held.append(pa.ipc.read_record_batch(message, schema))
+                held_bytes += length
+        if held:
+            yield _emptied(held)
+
+
+def discard(paths: Sequence[str]) -> None:
+    """For files that no other task reads. The others go when the run ends."""
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        files.remove(folder, [name])
+
+
+def _emptied(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    whole = pa.concat_batches(batches)
+    batches.clear()
+    return whole
+
+
+def _entries(index: Array, shards: range) -> Array:
+    first, last = np.searchsorted(index["shard"], [shards.start, shards.stop])
+    return index[first:last]
+
+
+def _read_trailer(path: str) -> tuple[pa.Schema, Array]:
+    schema_bytes, index_bytes = np.frombuffer(files.read_bytes(path, -16), "<i8").tolist()
+    trailer = files.read_bytes(path, -16 - schema_bytes - index_bytes)
+    schema = pa.ipc.read_schema(pa.py_buffer(trailer[:schema_bytes]))
+    return schema, np.frombuffer(trailer[schema_bytes:-16], _INDEX)

@@ -1,0 +1,42 @@
+"""What a task works with, wherever it runs."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from etlcli.backends import Device, load_backend
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Batch
+from etlcli.backends.files import Encoding, Piece, joined, windows
+from etlcli.store import files, remote_parquet
+
+
+@dataclass(frozen=True)
+class Workspace:
+    device: Device
+    spill: str  # a folder that every task of the run can read
+    fitted: str  # the folder of the fitted workflow
+    batch_bytes: int  # a task holds a few pieces of data of this size
+    table_bytes: int  # and hash tables, or rows being put in order, up to this size
+
+    @property
+    def backend(self) -> Backend:
+        return load_backend(self.device)
+
+    def read(
+        self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        """`Backend.read`, from a disk or a store."""
+        if not any(files.is_remote(piece.file.path) for piece in pieces):
+            yield from self.backend.read(pieces, schema, batch_rows, codable)
+            return
+        groups = [group for piece in pieces for group in piece.by_row_group()]
+        for window in windows(groups, max(batch_rows, *(group.rows for group in groups)), most_pieces=64):
+            with remote_parquet.fetched(joined(window), schema.names, self.spill) as local:
+                yield from self.backend.read(local, schema, batch_rows, codable)
+
+    def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
+        """The file appears whole or not at all."""
+        with files.writing(path, self.spill, sync=True) as local:
+            self.backend.write(local, schema, batches, encoding)

@@ -1,0 +1,152 @@
+"""Real `dask scheduler` and `dask worker` processes, on loopback."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from distributed import Client
+from helpers import ROOT, Job, Output, Refused, etl, etl_process, free_port, memory_for, one_node, wait_for
+
+WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [LogOp, Normalize]}}\noutput: [k, v]"
+
+
+class Cluster(ExitStack):
+    def __init__(self):
+        super().__init__()
+        port = free_port()
+        self.address = f"tcp://127.0.0.1:{port}"
+        self._start("scheduler", "--port", str(port))
+        self.client = self.enter_context(Client(self.address))
+
+    def _start(self, *arguments, **options):
+        local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "dask", *arguments, *local]
+        process = self.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL, **options))
+        self.callback(process.kill)
+        return process
+
+    def add_worker(self, cwd="/", path=ROOT):
+        before = set(self.client.nthreads())
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])}
+        worker = self._start("worker", self.address, "--nthreads", "2", "--no-nanny", cwd=cwd, env=environment)
+        wait_for(lambda: set(self.client.nthreads()) - before, worker)
+        return worker
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as started:
+        started.add_worker()
+        started.add_worker()
+        yield started
+
+
+def clicks(rows):
+    rng = np.random.default_rng(0)
+    keys = rng.zipf(1.2, rows) % 10**6
+    return pa.table(
+        {"k1": keys, "k2": [f"a long key, number {key % 999}" for key in keys], "v": rng.integers(0, 99, rows)}
+    )
+
+
+def assert_same(a, b):
+    assert a.schema == b.schema and a.table.drop_columns("v") == b.table.drop_columns("v")
+    assert np.allclose(a.table["v"], b.table["v"], atol=1e-6)
+
+
+@pytest.mark.parametrize("flags", [[], ["--shuffle", "--files", 3]], ids=["in order", "shuffled"])
+@pytest.mark.parametrize("keys", [400, 10**6], ids=["spilled", "in memory"])
+def test_a_cluster_gives_the_local_result(cluster, tmp_path, device, monkeypatch, flags, keys):
+    monkeypatch.chdir(tmp_path)  # Relative paths must mean the same to the workers.
+    job = Job(tmp_path.relative_to(tmp_path), device, ["--scheduler", cluster.address, "--batch-rows", 500])
+    inputs = [job.file(clicks(4000), row_group_size=1000), job.text("k1,k2,v\n1,x,2\n7,,3\n")]
+    with memory_for(keys):
+        out = job.run(WORKFLOW, *inputs, flags=flags)
+        again = job.transform(out.folder, *inputs, flags=flags)
+    (tmp_path / "local").mkdir()
+    local = Job(tmp_path / "local", "cpu").run(WORKFLOW, *inputs, flags=flags)
+    assert_same(out, local)
+    assert_same(again, local)
+
+
+def test_neither_rows_nor_vocabularies_reach_the_client(cluster, tmp_path, monkeypatch):
+    job, returned, get = Job(tmp_path, "cpu", ["--scheduler", cluster.address]), [], Client.get
+    monkeypatch.setattr(Client, "get", lambda *arguments: returned.append(get(*arguments)) or returned[-1])
+    assert job.run(one_node("Categorify"), np.arange(300_000)).sizes == [300_003]
+    assert returned and len(repr(returned)) < 2000 and "array" not in repr(returned)
+
+
+def test_a_bad_row_is_reported_from_a_worker(cluster, tmp_path):
+    with pytest.raises(Refused, match="row 2: LogOp needs"):
+        Job(tmp_path, "cpu", ["--scheduler", cluster.address]).run(one_node("LogOp"), [1, -2])
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_worker_that_cannot_see_the_files_is_named(cluster, tmp_path):
+    job = Job(tmp_path, "cpu", ["--scheduler", cluster.address])
+    with open(job.file([1]), "rb") as file:
+        only_here = f"/proc/self/fd/{os.dup2(file.fileno(), 900)}"
+        with pytest.raises(Refused, match=f"the worker tcp://127.0.0.1:.*: cannot read {only_here}"):
+            job.run(one_node(), only_here)
+    os.close(900)
+
+
+def test_a_worker_with_another_version_is_named(tmp_path):
+    (tmp_path / "etlcli").mkdir()
+    (tmp_path / "etlcli" / "__init__.py").write_text("__version__ = '0.0.1'")
+    with Cluster() as other, pytest.raises(Refused, match=r"the worker tcp://.* has etl version 0\.0\.1"):
+        other.add_worker(path=tmp_path)
+        Job(tmp_path, "cpu", ["--scheduler", other.address]).run(one_node(), [1])
+
+
+def test_workers_killed_in_the_fit_and_in_the_transform(tmp_path):
+    job = Job(tmp_path, "cpu")
+    data, workflow = job.file(clicks(80_000), row_group_size=5000), job.text(WORKFLOW, ".yaml")
+    with Cluster() as other:
+        workers = [other.add_worker() for _ in range(3)]
+
+        def kill_one_that_is_running(stage):
+            def busy():
+                running = other.client.run(
+                    lambda dask_worker: (os.getpid(), [task.key[0] for task in dask_worker.state.executing]),
+                    on_error="ignore",
+                )
+                pids = [pid for pid, keys in running.values() if any(key.startswith(f"etl-{stage}") for key in keys)]
+                return [worker.kill() for worker in workers if worker.pid in pids[:1]]
+
+            wait_for(busy, process)
+
+        with etl_process(
+            "run",
+            workflow,
+            data,
+            "-o",
+            tmp_path / "out",
+            "--scheduler",
+            other.address,
+            "--batch-rows",
+            50,
+            "--device",
+            "cpu",
+        ) as process:
+            kill_one_that_is_running("fit")
+            kill_one_that_is_running("transform")
+        assert process.returncode == 0 and sum(worker.poll() is None for worker in workers) == 1
+    assert_same(Output(tmp_path / "out"), job.run(WORKFLOW, data))
+    assert not list((tmp_path / "out").rglob("*partial*"))
+
+
+def test_a_worker_for_each_gpu(tmp_path, device):
+    job = Job(tmp_path, "auto")
+    data = job.file(clicks(20_000))
+    if device == "gpu":
+        assert_same(
+            job.run(WORKFLOW, data, flags=["--gpus", "all"]), job.run(WORKFLOW, data, flags=["--device", "cpu"])
+        )
+    else:
+        with pytest.raises(Refused, match="excludes --scheduler and --device cpu"):
+            etl("run", job.text(WORKFLOW), data, "-o", job.path(), "--gpus", "0,1", "--device", "cpu")

@@ -1,0 +1,111 @@
+"""Vocabularies larger than memory."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import oracle
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import Job, Refused, etl, memory_for, one_node
+
+from etlcli.engine import fit
+from etlcli.stats import counts
+from etlcli.store import spill
+
+SPELLINGS = {
+    "integers": lambda n: n * 2**33 - 2**50,
+    "floats": lambda n: n / 4 - 100,
+    "short": lambda n: f"{n:x}",
+    "long": lambda n: f"https://example.com/{n}" if n % 3 else str(n),
+}
+
+
+@pytest.fixture
+def spilled_rows(monkeypatch):
+    rows, add = [], spill.SpillWriter.add
+    monkeypatch.setattr(
+        spill.SpillWriter, "add", lambda self, batch, shards: rows.append(len(batch)) or add(self, batch, shards)
+    )
+    return rows
+
+
+def draws(spelling, rows, seed):
+    numbers = np.random.default_rng(seed).zipf(1.1, rows) % 100_003
+    return [None if i % 13 == 0 else SPELLINGS[spelling](n) for i, n in enumerate(numbers.tolist())]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("limits", [{}, {"max_size": 5000}, {"freq_threshold": 2}])
+def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows, spelling, limits):
+    job, seen, new = Job(tmp_path, device, ["--workers", 3]), draws(spelling, 30_000, 0), draws(spelling, 9000, 1)
+    with memory_for(keys=1500):
+        fitted = job.fit(one_node(f"Categorify: {limits}"), seen[:20_000], seen[20_000:])
+        counted = sum(spilled_rows)
+        out = job.transform(fitted, new)
+    assert 0 < counted < sum(spilled_rows)
+    ids = oracle.vocabulary(seen, **limits)
+    assert (out["x"], out.sizes) == (oracle.categorify(new, ids), [3 + len(ids)])
+    stored = pq.read_table(fitted / out.columns["x"]["vocabulary"]).to_pydict()
+    assert list(zip(stored["value"], stored["id"], strict=True)) == list(ids.items())
+    assert (fitted / "manifest.json").read_text() == (
+        job.fit(one_node(f"Categorify: {limits}"), seen) / "manifest.json"
+    ).read_text()
+
+
+def test_all_distinct_keys_in_shards_that_are_still_too_large(one_job, monkeypatch):
+    monkeypatch.setattr(counts, "MOST_SHARDS_AT_ONCE", 2)
+    keys = np.random.default_rng(0).permutation(20_000)
+    with memory_for(keys=1000):
+        out = one_job.run(one_node("Categorify"), keys)
+    assert (out["x"], out.sizes) == ((keys + 3).tolist(), [20_003])
+
+
+def test_lists_groups_buckets_and_chains(one_job):
+    items, flat = draws("long", 3000, 0), draws("long", 6000, 1)
+    histories = [flat[2 * i : 2 * i + i % 3] for i in range(3000)]
+    workflow = """
+nodes:
+  ids: {columns: [[item, history]], ops: [Categorify: {num_buckets: 5, max_size: 2000}]}
+  again: {from: [ids], columns: [item], ops: [Categorify, Normalize]}
+  history: {from: [ids], columns: [history]}
+output: [again, history]"""
+    with memory_for(keys=300):
+        out = one_job.run(workflow, {"item": items, "history": histories})
+    ids = oracle.vocabulary(items + [key for keys in histories for key in keys], max_size=2000, num_buckets=5)
+    first = oracle.categorify(items, ids, 5)
+    assert out["history"] == [oracle.categorify(keys, ids, 5) for keys in histories]
+    assert out["item"] == pytest.approx(oracle.normalize(oracle.categorify(first, oracle.vocabulary(first))), abs=1e-6)
+
+
+def test_long_inputs_are_folded_in_parts(one_job, monkeypatch):
+    monkeypatch.setattr(fit, "_CHECKPOINT_ROWS", 500)
+    keys = draws("short", 3000, 0)
+    workflow = "nodes: {k: {columns: [k], ops: [Categorify]}, v: {columns: [v], ops: [Normalize]}}\noutput: [k, v]"
+    out = one_job.run(workflow, one_job.file({"k": keys, "v": range(3000)}, row_group_size=400))
+    assert out["k"] == oracle.categorify(keys, oracle.vocabulary(keys))
+    assert out["v"] == pytest.approx(oracle.normalize(range(3000)), abs=1e-6)
+
+
+def test_a_change_beyond_the_hot_keys_is_found(one_job):
+    fitted = one_job.fit(one_node("Categorify"), list(range(1000)))
+    pq.write_table(pa.table({"value": [*range(999), -1]}), fitted / "vocabularies" / "000-x.parquet")
+    with memory_for(keys=100), pytest.raises(Refused, match="it was changed"):
+        one_job.transform(fitted, [1])
+
+
+@pytest.mark.parametrize("last", [1, -5])
+def test_the_spill_folder_is_used_and_cleaned(one_job, monkeypatch, last):
+    chosen, seen, finish = one_job.folder / "fast disk", [], spill.SpillWriter._finish
+    monkeypatch.setattr(spill.SpillWriter, "_finish", lambda self: finish(self) or seen.extend(self.paths))
+    workflow = "nodes: {k: {columns: [k], ops: [Categorify]}, v: {columns: [v], ops: [LogOp]}}\noutput: [k, v]"
+    arguments = ["run", one_job.text(workflow), one_job.file({"k": range(500), "v": [1] * 499 + [last]})]
+    with memory_for(keys=100), pytest.raises(Refused) if last < 0 else nullcontext():
+        etl(*arguments, "-o", one_job.path(), "--spill-dir", chosen, *one_job.flags)
+    assert seen and all(path.startswith(f"{chosen}/") for path in seen)
+    assert list(chosen.iterdir()) == []
+
+
+def test_a_limit_that_cannot_hold_is_refused(one_job):
+    with pytest.raises(Refused, match=r"needs [\d,]+ MB more memory than it may use; raise --memory-limit"):
+        one_job.run(one_node(), [1], flags=["--memory-limit", "50MB"])
