@@ -4,7 +4,9 @@ Every key is a signed 64-bit *word*. A string of up to 8 bytes is packed into it
 words sort as the strings do. Any other string is *long*: its word is a hash under a prefix that no packed string
 has, and equal words are confirmed by comparing bytes.
 
-The table is open-addressed. A slot holds a key's position plus one, or 0 when free.
+The table is open-addressed. A slot holds 0 when free, or a key's position plus one. Positions are below half the
+number of slots, and the bits that this leaves spare hold more of the key's hash, a *tag*, so that probing past another
+key seldom has to fetch it.
 """
 
 import zlib
@@ -171,10 +173,32 @@ def same_bytes(offsets: Array, data: Array, i: int, other_offsets: Array, other_
 
 
 @register_jitable
-def home_slot(word: int, seed: int, slots: Array) -> int:
-    """Where probing starts. The seed is random, so keys cannot be chosen to collide."""
+def _mixed(word: int, seed: int) -> int:
+    """The seed is random, so keys cannot be chosen to collide."""
     mixed = uint64(word ^ seed) * _P1
-    return (((mixed ^ (mixed >> uint64(32))) * _P2) >> uint64(32)) & uint64(len(slots) - 1)
+    return (mixed ^ (mixed >> uint64(32))) * _P2
+
+
+@register_jitable
+def home_slot(word: int, seed: int, slots: Array) -> int:
+    """Where probing starts."""
+    return (_mixed(word, seed) >> uint64(32)) & uint64(len(slots) - 1)
+
+
+@register_jitable
+def tag_of(word: int, seed: int, slots: Array) -> int:
+    return int64((_mixed(word, seed) >> uint64(1)) & uint64(0x7FFFFFFF)) & -len(slots)
+
+
+@register_jitable
+def position_in(held: int, slots: Array) -> int:
+    """-1 for a free slot."""
+    return (int64(held) & (len(slots) - 1)) - 1
+
+
+@register_jitable
+def has_tag(held: int, tag: int, slots: Array) -> bool:
+    return int64(held) & -len(slots) == tag
 
 
 @register_jitable
@@ -195,11 +219,13 @@ def find_position(
     i: int,
 ) -> int:
     """The position of key i, or -1."""
-    slot = home_slot(word, seed, slots)
+    slot, tag = home_slot(word, seed, slots), tag_of(word, seed, slots)
     while slots[slot] != 0:
-        position = int64(slots[slot]) - 1
-        if stored_words[uint64(position)] == word and (
-            not is_long(word, offsets) or same_bytes(offsets, data, i, stored_offsets, stored_data, position)
+        position = position_in(slots[slot], slots)
+        if (
+            has_tag(slots[slot], tag, slots)
+            and stored_words[uint64(position)] == word
+            and (not is_long(word, offsets) or same_bytes(offsets, data, i, stored_offsets, stored_data, position))
         ):
             return position
         slot = next_slot(slot, slots)

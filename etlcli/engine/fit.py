@@ -22,6 +22,7 @@ from etlcli.expr.nodes import Expr, input_names, lookups_in_order
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
 from etlcli.store.journal import Note
+from etlcli.store.spill import discard
 from etlcli.store.workspace import Workspace
 
 _ROWS_PER_FOOTER_READ = 6000
@@ -100,8 +101,9 @@ def fit_pass(
                 if key not in fits:
                     finishing[key] = stage.add(partial(_finish, workspace, key, requests[key], notes[key]), folds)
         finished = dict(zip(finishing, stage.compute(list(finishing.values())), strict=True))
-    fits |= {key: fit for key, (fit, _) in finished.items()}
-    kept = {(key, i): runs for key, (_, inputs) in finished.items() for i, runs in inputs.items()}
+    discard([path for _, _, spent in finished.values() for path in spent])
+    fits |= {key: fit for key, (fit, _, _) in finished.items()}
+    kept = {(key, i): runs for key, (_, inputs, _) in finished.items() for i, runs in inputs.items()}
     return {key: fits[key] for key in requests}, kept
 
 
@@ -185,19 +187,23 @@ def _narrowed(positions: Array) -> Array:
 
 def _finish(
     workspace: Workspace, key: str, request: Request, note: Note, folds: Sequence[Mapping[str, Sequence[Any]]]
-) -> tuple[Fit, dict[int, list[KeptRun]]]:
+) -> tuple[Fit, dict[int, list[KeptRun]], Sequence[str]]:
     folded = [_Folded(*fold[key]) for fold in folds]
     kept_inputs = set.intersection(*(set(part.positions) for part in folded))
     try:
-        fit, ranks = request.statistic.finish(
+        fit, ranks, spent = request.statistic.finish(
             workspace, [part.run for part in folded], request.file_stem, bool(kept_inputs)
         )
     except EtlError as error:
         raise EtlError(f"{request.subject} {error}") from None
     note.write(fit.model_dump())
     if ranks is None:
-        return fit, {}
-    return fit, {
-        i: [KeptRun(part.first_row, part.positions[i], places) for part, places in zip(folded, ranks, strict=True)]
-        for i in kept_inputs
-    }
+        return fit, {}, spent
+    return (
+        fit,
+        {
+            i: [KeptRun(part.first_row, part.positions[i], places) for part, places in zip(folded, ranks, strict=True)]
+            for i in kept_inputs
+        },
+        spent,
+    )

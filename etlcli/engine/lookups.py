@@ -24,7 +24,7 @@ from etlcli.expr.evaluate import complete, evaluate
 from etlcli.expr.nodes import Expr, Hash, Lookup, bare_keys, input_names, lookups_in_order, walk
 from etlcli.progress import Advance
 from etlcli.store.key_spill import spill_keys
-from etlcli.store.spill import spilling
+from etlcli.store.spill import discard, spilling
 from etlcli.store.workspace import Workspace
 
 _T = TypeVar("_T")
@@ -143,6 +143,7 @@ def prepared(
                 source = replace(source, answers=_resolve(engine, (name, number), lookups, source, partitions))
             lookups.sources.append(source)
         yield lookups
+        discard([path for source in lookups.sources if source.answers for path in source.answers.paths])
     finally:
         engine.runner.in_each_process(partial(hot_keys.forget, workspace.spill))
 
@@ -200,6 +201,7 @@ def _resolve(
             )
             tasks.append(stage.add_once(journal, [*name, "answer", task], share * len(shards), answer))
         paths = [path for paths in stage.compute(tasks) for path in paths]
+    discard([*vocabulary, *questions])
     first_questions = {partition.first_row: first for partition, first in zip(partitions, firsts, strict=False)}
     return Answers(paths, first_questions, layout.block, node.unknown)
 

@@ -27,6 +27,8 @@ class Finished(NamedTuple, Generic[FitT]):
     fit: FitT
     ranks: list[Array] | None = None
     """If asked for, and they could be had: for each run, where its positions are in the fit, or -1."""
+    spent: Sequence[str] = ()
+    """The runs' spill files. They stay until the pass ends, as a cluster may have to finish again."""
 
 
 class Accumulator(ABC):

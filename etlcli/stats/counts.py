@@ -91,7 +91,7 @@ class Counts(Statistic[Vocabulary]):
             own = _spill(workspace, held)
             vocabulary = written(rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own))))
             discard(own)
-            return Finished(vocabulary)
+            return Finished(vocabulary, spent=spilled)
         values, counts = keys.by_falling_count(backend, *self._frequent(workspace, whole))
         del whole
         vocabulary = written(iter([(values, counts)]))

@@ -112,7 +112,7 @@ class SpillReader:
 
 
 def discard(paths: Sequence[str]) -> None:
-    """For files that no other task reads. The others go when the run ends."""
+    """Only once no task that may still run, or run again, reads them."""
     for path in paths:
         folder, _, name = path.rpartition("/")
         files.remove(folder, [name])

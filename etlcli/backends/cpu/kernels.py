@@ -81,7 +81,7 @@ def place(words: Array, slots: Array, seed: int) -> None:
         slot = rows.home_slot(words[i], seed, slots)
         while slots[slot] != 0:
             slot = rows.next_slot(slot, slots)
-        slots[slot] = i + 1
+        slots[slot] = rows.tag_of(words[i], seed, slots) + i + 1
 
 
 @_kernel
@@ -104,7 +104,7 @@ def _guess(
         homes[i] = rows.home_slot(words[i], seed, slots)
         _prefetch(slots, uint64(homes[i]))
     for i in range(len(words)):
-        positions[i] = slots[homes[i]] - 1
+        positions[i] = rows.position_in(slots[homes[i]], slots)
         _prefetch(stored_words, int64(positions[i]))
     highest_exact_word = rows.FIRST_LONG_WORD - 1 if long else 2**63 - 1
     missed = uint64(0)
@@ -187,16 +187,16 @@ def _insert(
         for j in range(missed):
             i = start + misses[j]
             word = words[i]
-            slot = rows.home_slot(word, seed, slots)
+            slot, tag = rows.home_slot(word, seed, slots), rows.tag_of(word, seed, slots)
             while True:
-                position = int64(slots[slot]) - 1
+                position = rows.position_in(slots[slot], slots)
                 if position < 0:
                     position = size
                     stored_words[position], new_rows[position - old_size] = word, i
                     size += 1
-                    slots[slot] = size
+                    slots[slot] = tag + size
                     break
-                if stored_words[uint64(position)] == word:
+                if rows.has_tag(slots[slot], tag, slots) and stored_words[uint64(position)] == word:
                     if not rows.is_long(word, offsets):
                         break
                     # The bytes of a key that this batch brought are still only in the batch.

@@ -96,8 +96,8 @@ def copy_strings(starts: Array, data: Array, target_offsets: Array, target: Arra
 def place(words: Array, slots: Array, seed: int) -> None:
     i = cuda.grid(1)
     if i < len(words):
-        slot = rows.home_slot(words[i], seed, slots)
-        while cuda.atomic.cas(slots, slot, 0, int32(i + 1)) != 0:
+        slot, tag = rows.home_slot(words[i], seed, slots), rows.tag_of(words[i], seed, slots)
+        while cuda.atomic.cas(slots, slot, 0, int32(tag + i + 1)) != 0:
             slot = rows.next_slot(slot, slots)
 
 
@@ -146,7 +146,7 @@ def _claim(
     if i >= len(words) or (len(valid) and not valid[i]):
         return
     word = words[i]
-    slot = rows.home_slot(word, seed, slots)
+    slot, tag = rows.home_slot(word, seed, slots), rows.tag_of(word, seed, slots)
     while True:
         held = int64(slots[slot])
         if held == 0:
@@ -159,20 +159,24 @@ def _claim(
                 not rows.is_long(word, offsets) or rows.same_bytes(offsets, data, i, offsets, data, -1 - held)
             ):
                 break
-        elif stored_words[held - 1] == word and (
-            not rows.is_long(word, offsets) or rows.same_bytes(offsets, data, i, stored_offsets, stored_data, held - 1)
-        ):
-            break
+        elif rows.has_tag(held, tag, slots):
+            at = rows.position_in(held, slots)
+            if stored_words[at] == word and (
+                not rows.is_long(word, offsets) or rows.same_bytes(offsets, data, i, stored_offsets, stored_data, at)
+            ):
+                break
         slot = rows.next_slot(slot, slots)
     slot_of_row[i] = slot
 
 
-@_kernel("i8[], u4[], i4[], i8[], i8, i8[]")
-def _settle(new_rows: Array, slot_of_row: Array, slots: Array, stored_words: Array, size: int, words: Array) -> None:
+@_kernel("i8[], u4[], i4[], i8, i8[], i8, i8[]")
+def _settle(
+    new_rows: Array, slot_of_row: Array, slots: Array, seed: int, stored_words: Array, size: int, words: Array
+) -> None:
     i = cuda.grid(1)
     if i < len(new_rows):
-        slots[slot_of_row[new_rows[i]]] = size + i + 1
-        stored_words[size + i] = words[new_rows[i]]
+        stored_words[size + i] = word = words[new_rows[i]]
+        slots[slot_of_row[new_rows[i]]] = rows.tag_of(word, seed, slots) + size + i + 1
 
 
 @_kernel("i4[], u4[], i4[], i8[], b1[], i8[]", _ROWS_PER_COUNTING_THREAD)
@@ -185,7 +189,7 @@ def _count(positions: Array, slot_of_row: Array, slots: Array, counts: Array, va
         if len(valid) and not valid[i]:
             positions[i] = -1
             continue
-        position = slots[slot_of_row[i]] - 1
+        position = rows.position_in(slots[slot_of_row[i]], slots)
         positions[i] = position
         if len(weights):
             cuda.atomic.add(counts, position, weights[i])
@@ -209,6 +213,6 @@ def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Arr
     slot_of_row, is_new = np.empty_like(positions, np.uint32), np.zeros_like(positions, bool)
     _claim(slot_of_row, is_new, table.slots, table.seed, *table.stored, *keys, valid)
     new_rows = np.flatnonzero(is_new)
-    _settle(new_rows, slot_of_row, table.slots, table.stored.words, table.size, keys.words)
+    _settle(new_rows, slot_of_row, table.slots, table.seed, table.stored.words, table.size, keys.words)
     _count(positions, slot_of_row, table.slots, counts, valid, weights)
     return new_rows
