@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def run(label, data, output, *flags, gpu=False):
         f"peak RSS {result.memory / 1e9:.2f} GB{on_device}, {sum(schema['slot_size_array']):,} ids",
         flush=True,
     )
+    print(
+        "  "
+        + ", ".join(
+            f"{stage} {seconds} s" for stage, seconds in re.findall(r"(.+): \S+ rows in (\S+) s,", result.printed)
+        ),
+        flush=True,
+    )
     return result.seconds
 
 
@@ -42,13 +50,12 @@ def generate(folder, *flags):
 
 
 def write_distinct(folder, rows, columns, keys):
-    """Every key differs. Long keys are 16 hex digits, and others are 8 digits or int32."""
+    """Every key differs. Keys are int32, or strings of 8 hex digits."""
     folder.mkdir()
 
     def write(start):
         ranks = np.arange(start, min(start + FILE_ROWS, rows))
-        size = 2**64 if keys == "long" else 2**32
-        table = pa.table({f"C{i}": key_column(scrambled(ranks, i, size), keys != "int") for i in range(columns)})
+        table = pa.table({f"C{i}": key_column(scrambled(ranks, i, 2**32), keys != "int") for i in range(columns)})
         pq.write_table(table, folder / f"{start}.parquet", use_dictionary=False, compression="none")
 
     with ThreadPoolExecutor() as pool:
@@ -76,7 +83,7 @@ def require_equal(a, b):
 
 
 def distinct(folder, rows):
-    for keys in ("int", "string", "long"):
+    for keys in ("int", "string"):
         write_distinct(data := folder / keys, rows or 100_000_000, 1, keys)
         free = run(f"distinct {keys} keys, no limit", data, folder / "free")
         limited = run(f"distinct {keys} keys, 1 GB", data, folder / "limited", *LIMIT)

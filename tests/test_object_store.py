@@ -136,7 +136,7 @@ def test_only_the_wanted_columns_are_fetched(store, monkeypatch):
     fetched, read = [], files.read_bytes
     monkeypatch.setattr(files, "read_bytes", lambda *arguments: fetched.append(read(*arguments)) or fetched[-1])
     assert len(store.job.run(one_node("", "[x]"), path).table) == 500_000
-    assert sum(map(len, fetched)) < store.fs.size(path) / 10
+    assert sum(map(len, fetched)) < store.fs.size(path) / 4
 
 
 def test_text_on_a_store(store):

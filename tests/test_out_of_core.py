@@ -23,9 +23,11 @@ SPELLINGS = {
 
 @pytest.fixture
 def spilled_rows(monkeypatch):
-    rows, add = [], spill.SpillWriter.add
+    rows, add = [], spill.SpillWriter.add_grouped
     monkeypatch.setattr(
-        spill.SpillWriter, "add", lambda self, batch, shards: rows.append(len(batch)) or add(self, batch, shards)
+        spill.SpillWriter,
+        "add_grouped",
+        lambda self, batch, shards: rows.append(len(batch)) or add(self, batch, shards),
     )
     return rows
 

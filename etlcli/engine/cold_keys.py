@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from etlcli.backends import keys
-from etlcli.backends.arrow import from_arrow, from_numpy
+from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.progress import Advance
-from etlcli.stats.vocabulary import Vocabulary
+from etlcli.stats.vocabulary import Checksum, Vocabulary
 from etlcli.store.key_spill import read_all_keys, read_keys, spill_keys, table_bytes_for
 from etlcli.store.spill import SpillReader, spilling
 from etlcli.store.workspace import Workspace
@@ -22,7 +21,7 @@ _PARTITION_SHIFT = 40
 
 class Layout(NamedTuple):
     shards: int  # of the keys, by hash
-    tasks: int  # that match them
+    tasks: int  # that spill the vocabulary, and that match shards
     block: int  # answers that come back from disk together
 
 
@@ -37,17 +36,19 @@ def question_number(partition: int, earlier_in_partition: int) -> int:
 
 
 def spill_vocabulary(
-    workspace: Workspace, vocabulary: Vocabulary, hot_size: int, shards: int, advance: Advance
-) -> list[str]:
-    at = 0
+    workspace: Workspace, vocabulary: Vocabulary, rows: range, hot_size: int, shards: int, advance: Advance
+) -> tuple[list[str], int]:
+    """Spill these keys, except the hot ones, with their ids. Also returns their part of the checksum."""
+    checksum = Checksum(workspace.backend, rows.start)
     with spilling(workspace) as writer:
-        for values in vocabulary.read(workspace, vocabulary.size):
-            hot = min(max(hot_size - at, 0), len(values))
-            ids = workspace.backend.xp.arange(hot, len(values), dtype=np.int64) + (vocabulary.first_id + at)
+        for values in vocabulary.read(workspace, rows):
+            hot = min(max(hot_size - checksum.next_position, 0), len(values))
+            ids = workspace.backend.xp.arange(hot, len(values), dtype=np.int32)
+            ids += vocabulary.first_id + checksum.next_position
             spill_keys(workspace, writer, keys.between(values, hot, len(values)), ids, shards)
-            at += len(values)
+            checksum.add(values)
             advance(0)
-    return writer.paths
+    return writer.paths, checksum.total
 
 
 def answer(
@@ -68,16 +69,15 @@ def answer(
             alone = range(shard, shard + 1)
             if vocabulary.size(alone).rows and questions.size(alone).rows:
                 values, ids = read_all_keys(workspace, vocabulary, shard)
-                index, ids = KeyIndex.of(backend, values), ids.astype(np.int32)
+                index = KeyIndex.of(backend, values)
                 del values
                 for asked, numbers in read_keys(workspace, questions, alone):
                     positions = index.find(Column(asked), 0, -1, -1)
                     positions, numbers = keys.where(backend, positions, numbers, positions >= 0)
                     numbers = firsts[numbers >> _PARTITION_SHIFT] + (numbers & ((1 << _PARTITION_SHIFT) - 1))
                     blocks = numbers // block
-                    found = [(numbers - blocks * block).astype(np.int32), backend.gather(ids, positions)]
-                    arrays = [from_numpy(backend.to_host(array)) for array in found]
-                    writer.add(pa.RecordBatch.from_arrays(arrays, ["place", "id"]), backend.to_host(blocks))
+                    places = (numbers - blocks * block).astype(np.int32)
+                    spill_keys(workspace, writer, places, backend.gather(ids, positions), blocks)
                 del index, ids
             advance(1)
     return writer.paths

@@ -7,7 +7,7 @@ import numpy as np
 
 from etlcli.backends import keys
 from etlcli.backends.key_index import KeyIndex
-from etlcli.stats.vocabulary import Vocabulary
+from etlcli.stats.vocabulary import Checksum, Vocabulary
 from etlcli.store.workspace import Workspace
 
 _BYTES_PER_KEY = 40
@@ -44,9 +44,12 @@ def hot_index(workspace: Workspace, vocabulary: Vocabulary, size: int) -> KeyInd
         if slot.index is None:
             backend = workspace.backend
             with backend.task_scope():  # Other tasks use it before this one ends.
-                parts = list(vocabulary.read(workspace, size))
+                parts = list(vocabulary.read(workspace, range(size)))
                 values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
                 del parts
+                if size == vocabulary.size:  # Otherwise those who spill the rest check it.
+                    (checksum := Checksum(backend)).add(values)
+                    vocabulary.verify(workspace, checksum.total)
                 slot.index = KeyIndex.of(backend, values)
         return slot.index
 

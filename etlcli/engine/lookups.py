@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -168,42 +168,66 @@ def _resolve(
     engine: Engine, name: tuple[str, int], earlier: Lookups, source: _Source, partitions: Sequence[Partition]
 ) -> Answers:
     """Spill the keys that are not hot, and the rest of the vocabulary, by hash. Then match them shard by shard."""
-    workspace, journal, node = engine.workspace, engine.draft.spill_journal, source.node
-    layout = cold_keys.Layout(
-        *journal.decided(f"{name} shards", lambda: cold_keys.layout_for(workspace, node.table, engine.threads))
+    workspace, journal, vocabulary = engine.workspace, engine.draft.spill_journal, source.node.table
+    shards, task_count, block = journal.decided(
+        f"{name} shards", lambda: cold_keys.layout_for(workspace, vocabulary, engine.threads)
     )
-    columns = input_names([node.key])
-    scan = earlier.pass_for([node.key], engine.batch_rows(columns, columns), [node.key])
+    columns = input_names([source.node.key])
+    scan = earlier.pass_for([source.node.key], engine.batch_rows(columns, columns), [source.node.key])
     with engine.stage(f"look up {', '.join(columns)}") as stage:
-        shard = partial(
-            cold_keys.spill_vocabulary, workspace, node.table, source.hot_size, layout.shards, stage.advance
-        )
-        tasks = [stage.add_once(journal, [*name, "vocabulary"], 0, shard)]
-        for number, partition in enumerate(partitions):
-            ask = partial(_spill_questions, scan, source, partition, number, layout.shards, stage.advance)
-            tasks.append(stage.add_once(journal, [*name, "ask", partition.first_row, number], partition.rows / 2, ask))
-        vocabulary, *asked = stage.compute(tasks)
-        questions = [path for paths, _ in asked for path in paths]
-        firsts = list(accumulate((count for _, count in asked), initial=0))
-        share = engine.dataset.rows / 2 / layout.shards
-        tasks = []
-        for task in range(layout.tasks):
-            shards = range(task, layout.shards, layout.tasks)
-            answer = partial(
-                cold_keys.answer,
+
+        def once(kind: str, number: int, rows: float, function: Callable[..., Any], *arguments: Any) -> Any:
+            return stage.add_once(journal, [*name, kind, number], rows, partial(function, *arguments))
+
+        slices = [
+            range(vocabulary.size * i // task_count, vocabulary.size * (i + 1) // task_count) for i in range(task_count)
+        ]
+        spilling_keys = [
+            once(
+                "keys",
+                i,
+                0,
+                cold_keys.spill_vocabulary,
                 workspace,
                 vocabulary,
-                questions,
-                firsts,
+                rows,
+                source.hot_size,
                 shards,
-                layout.block,
-                partial(_advance_by, stage.advance, share),
+                stage.advance,
             )
-            tasks.append(stage.add_once(journal, [*name, "answer", task], share * len(shards), answer))
-        paths = [path for paths in stage.compute(tasks) for path in paths]
-    discard([*vocabulary, *questions])
+            for i, rows in enumerate(slices)
+        ]
+        asking = [
+            once("ask", i, partition.rows / 2, _spill_questions, scan, source, partition, i, shards, stage.advance)
+            for i, partition in enumerate(partitions)
+        ]
+        results = stage.compute(spilling_keys + asking)
+        spilled_keys, asked = results[:task_count], results[task_count:]
+        vocabulary.verify(workspace, sum(checksum for _, checksum in spilled_keys))
+        key_files, question_files = ([path for paths, _ in part for path in paths] for part in (spilled_keys, asked))
+        firsts = list(accumulate((count for _, count in asked), initial=0))
+        rows_per_shard = engine.dataset.rows / 2 / shards
+        advance = partial(_advance_by, stage.advance, rows_per_shard)
+        answering = [
+            once(
+                "answer",
+                own.start,
+                rows_per_shard * len(own),
+                cold_keys.answer,
+                workspace,
+                key_files,
+                question_files,
+                firsts,
+                own,
+                block,
+                advance,
+            )
+            for own in (range(i, shards, task_count) for i in range(task_count))
+        ]
+        paths = [path for paths in stage.compute(answering) for path in paths]
+    discard(key_files + question_files)
     first_questions = {partition.first_row: first for partition, first in zip(partitions, firsts, strict=False)}
-    return Answers(paths, first_questions, layout.block, node.unknown)
+    return Answers(paths, first_questions, block, source.node.unknown)
 
 
 def _advance_by(advance: Advance, rows: float, steps: float) -> None:

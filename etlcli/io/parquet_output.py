@@ -65,7 +65,7 @@ class Sink:
         """Deal the rows out to consecutive parts. Returns the names of the files."""
         if len(parts) == 1 and not (self.options.row_group_rows or self.options.partition_by):
             return [self._write_file(part_name(parts[0].number), self.schema, batches)]  # never leaving the device
-        rows = _Rows(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
+        rows = RowStream(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
         names = []
         for part in parts:
             if self.options.partition_by:
@@ -80,7 +80,7 @@ class Sink:
         self.workspace.write(f"{self.folder}/{name}", schema, batches, encoding)
         return name
 
-    def _write_rows(self, name: str, schema: pa.Schema, rows: "_Rows", count: int) -> str:
+    def _write_rows(self, name: str, schema: pa.Schema, rows: "RowStream", count: int) -> str:
         return self._write_file(
             name, schema, map(Batch.of, rows.take(count, self.options.row_group_rows or self.batch_rows))
         )
@@ -97,7 +97,7 @@ class Sink:
             for depth in range(len(path)):
                 files.make_folder("/".join([self.folder, *path[: depth + 1]]))
             alone = range(number, number + 1)
-            rows = _Rows(reader.read(alone, self.workspace.batch_bytes))
+            rows = RowStream(reader.read(alone, self.workspace.batch_bytes))
             names.append(self._write_rows("/".join([*path, name]), schema, rows, reader.size(alone).rows))
         discard(writer.paths)
         return names
@@ -126,7 +126,7 @@ def _folder_name(column: str, value: str | None) -> str:
     return f"%{ord(name[0]):02X}{name[1:]}" if name[0] in "_." else name  # Readers skip such folders.
 
 
-class _Rows:
+class RowStream:
     """A stream of rows that can be cut anywhere."""
 
     def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:

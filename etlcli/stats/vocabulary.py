@@ -39,20 +39,23 @@ class Vocabulary(Fit):
             raise EtlError(f"{folder}/{self.file}: this vocabulary of the fitted workflow is missing")
         return entry
 
-    def read(self, workspace: Workspace, count: int) -> Iterator[Array | Strings]:
-        """The first `count` keys, in id order. Reading them all also checks that the file has not been changed."""
+    def read(self, workspace: Workspace, rows: range) -> Iterator[Array | Strings]:
+        """The keys at these positions, in order."""
         file = remote_parquet.describe(self.entry(workspace.fitted))
-        changed = EtlError(f"{file.origin}: is not the vocabulary that the workflow was fitted with; it was changed")
         if "value" not in file.types or file.rows != self.size:
-            raise changed
-        schema, checksum = pa.schema([("value", dtypes.from_name(self.key_type))]), _Checksum(workspace.backend)
-        for batch in workspace.read(
-            [Piece(file, 0, count)], schema, _batch_rows(workspace, self.size, self.text_bytes)
-        ):
-            checksum.add(values := batch.columns["value"].values)
-            yield values
-        if count == self.size and checksum.hex() != self.checksum:
-            raise changed
+            raise self._changed(workspace)
+        schema = pa.schema([("value", dtypes.from_name(self.key_type))])
+        batch_rows = _batch_rows(workspace, self.size, self.text_bytes)
+        for batch in workspace.read([Piece(file, rows.start, len(rows))], schema, batch_rows):
+            yield batch.columns["value"].values
+
+    def verify(self, workspace: Workspace, total: int) -> None:
+        """`total` is the sum of the `Checksum`s of all the keys."""
+        if _in_hex(total) != self.checksum:
+            raise self._changed(workspace)
+
+    def _changed(self, workspace: Workspace) -> EtlError:
+        return EtlError(f"{workspace.fitted}/{self.file}: is not the vocabulary that was fitted; it was changed")
 
 
 def write_vocabulary(
@@ -72,7 +75,7 @@ def write_vocabulary(
             pa.field("count", pa.int64(), False, DELTA_ENCODED),
         ]
     )
-    checksum, text_bytes, occurrences = _Checksum(workspace.backend), 0, 0
+    checksum, text_bytes, occurrences = Checksum(workspace.backend), 0, 0
 
     def batches() -> Iterator[Batch]:
         nonlocal text_bytes, occurrences
@@ -82,7 +85,7 @@ def write_vocabulary(
             step = _batch_rows(workspace, len(counts), text_bytes_of(values))
             for start in range(0, len(counts), step):
                 end = min(start + step, len(counts))
-                ids = workspace.backend.xp.arange(end - start, dtype=np.int64) + (first_id + checksum.size)
+                ids = workspace.backend.xp.arange(end - start, dtype=np.int64) + (first_id + checksum.next_position)
                 arrays = (ids, keys.between(values, start, end), counts[start:end])
                 checksum.add(arrays[1])
                 yield Batch(end - start, dict(zip(schema.names, map(Column, arrays), strict=True)))
@@ -95,11 +98,11 @@ def write_vocabulary(
         file=file,
         key_type=dtypes.name_of(key_type),
         first_id=first_id,
-        size=checksum.size,
+        size=checksum.next_position,
         text_bytes=text_bytes,
         missing_count=rows - present,
         rare_count=present - occurrences,
-        checksum=checksum.hex(),
+        checksum=_in_hex(checksum.total),
     )
 
 
@@ -107,17 +110,18 @@ def _batch_rows(workspace: Workspace, size: int, text_bytes: int) -> int:
     return max(min(workspace.batch_bytes, 1 << 27) // (32 + text_bytes // max(size, 1)), 1)
 
 
-class _Checksum:
-    """Depends on every key and its place, and not on how the file encodes them."""
+def _in_hex(checksum: int) -> str:
+    return f"{checksum % 2**64:016x}"
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._sum, self.size = backend, 0, 0
+
+class Checksum:
+    """Depends on every key and its position, and not on how the file encodes them."""
+
+    def __init__(self, backend: Backend, first_position: int = 0) -> None:
+        self._backend, self.total, self.next_position = backend, 0, first_position
 
     def add(self, values: Array | Strings) -> None:
-        start, self.size = self.size, self.size + len(values)
+        start, self.next_position = self.next_position, self.next_position + len(values)
         hashes = keys.hash_by_value(self._backend, values)
-        hashes *= self._backend.xp.arange(2 * start + 1, 2 * self.size + 1, 2, dtype=np.uint64)
-        self._sum += int(hashes.sum())
-
-    def hex(self) -> str:
-        return f"{self._sum % 2**64:016x}"
+        hashes *= self._backend.xp.arange(2 * start + 1, 2 * self.next_position + 1, 2, dtype=np.uint64)
+        self.total += int(hashes.sum())

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli.backends import keys
+from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Strings
-from etlcli.store.spill import SpillReader, SpillWriter
+from etlcli.store.spill import SpillReader, SpillWriter, grouped
 from etlcli.store.workspace import Workspace
 
 
@@ -33,9 +34,17 @@ def spill_keys(
             chosen = (keys.hash_by_value(backend, part) % np.uint64(shards)).astype(np.int32)
         else:
             chosen = shards[start:end]
-        dtype = pa.binary() if isinstance(part, Strings) else pa.from_numpy_dtype(part.dtype)
-        arrays = [backend.to_arrow(Column(part), dtype), backend.to_arrow(Column(numbers[start:end]), pa.int64())]
-        writer.add(pa.RecordBatch.from_arrays(arrays, ["key", "number"]), backend.to_host(chosen))
+        columns = [part, numbers[start:end]]
+        if 4 * len(part) < step:
+            writer.add(_on_host(backend, columns), backend.to_host(chosen))
+        else:  # Worth sorting by itself, and on the device.
+            groups = grouped(backend.xp, chosen)
+            writer.add_grouped(_on_host(backend, [keys.take(backend, x, groups.order) for x in columns]), groups)
+
+
+def _on_host(backend: Backend, columns: list[Array | Strings]) -> pa.RecordBatch:
+    types = [pa.binary() if isinstance(x, Strings) else pa.from_numpy_dtype(x.dtype) for x in columns]
+    return pa.RecordBatch.from_arrays(list(map(backend.to_arrow, map(Column, columns), types)), ["key", "number"])
 
 
 def read_keys(workspace: Workspace, reader: SpillReader, shards: range) -> Iterator[tuple[Array | Strings, Array]]:

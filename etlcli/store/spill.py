@@ -6,7 +6,8 @@ A file holds Arrow record batches of one shard each, then their schema, an index
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +23,26 @@ MOST_SHARDS_AT_ONCE = 256
 _INDEX = np.dtype([("shard", "<i8"), ("start", "<i8"), ("bytes", "<i8"), ("rows", "<i8")])
 
 
+class Groups(NamedTuple):
+    order: Array  # of the rows, by shard
+    shards: list[int]
+    starts: list[int]  # of each shard in that order
+
+
+def grouped(xp: Any, shards: Array) -> Groups:
+    lowest = int(shards.min())
+    # NumPy sorts 16 bits by radix, ten times as fast as it sorts 64.
+    narrow = (shards - lowest).astype(np.min_scalar_type(int(shards.max()) - lowest))
+    order = xp.argsort(narrow, kind="stable")
+    narrow = narrow[order]
+    starts = xp.concatenate([xp.zeros(1, np.int64), xp.flatnonzero(narrow[1:] != narrow[:-1]) + 1])
+    return Groups(order, [lowest + shard for shard in narrow[starts].tolist()], starts.tolist())
+
+
 class SpillWriter:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._stack = workspace, ExitStack()
         self._path = f"{workspace.spill}/{uuid.uuid4().hex}.spill"
-        self._file: IO[bytes] | None = None
         self._held: list[tuple[pa.RecordBatch, Array]] = []
         self._held_bytes = 0
         self._index: list[tuple[int, int, int, int]] = []
@@ -41,32 +57,34 @@ class SpillWriter:
             if 2 * self._held_bytes >= self._workspace.batch_bytes:
                 self._flush()
 
+    def add_grouped(self, batch: pa.RecordBatch, groups: Groups) -> None:
+        """For a large batch that is in the order of `groups` already. It is written at once."""
+        if not self._index:
+            local = self._stack.enter_context(files.writing(self._path, self._workspace.spill))
+            self._schema, self._file = batch.schema, self._stack.enter_context(pa.OSFile(local, "wb"))
+            self._stream = pa.ipc.new_stream(self._file, batch.schema)
+            self._stream.write_batch(batch[:0])  # puts the schema out of the way
+        for shard, (start, end) in zip(groups.shards, pairwise([*groups.starts, len(batch)]), strict=True):
+            at = self._file.tell()
+            self._stream.write_batch(batch[start:end])
+            self._index.append((shard, at, self._file.tell() - at, end - start))
+
     def _flush(self) -> None:
         batches, shard_arrays = zip(*self._held, strict=True)
         batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-        shards = np.concatenate(shard_arrays)
-        self._held, self._held_bytes, self._schema = [], 0, batch.schema
+        groups = grouped(np, np.concatenate(shard_arrays))
+        self._held, self._held_bytes = [], 0
         del batches, shard_arrays
-        lowest = shards.min()
-        # NumPy sorts 16 bits by radix, ten times as fast as it sorts 64.
-        order = np.argsort((shards - lowest).astype(np.min_scalar_type(shards.max() - lowest)), kind="stable")
-        batch, shards = batch.take(from_numpy(order)), shards[order]
-        if self._file is None:
-            local = self._stack.enter_context(files.writing(self._path, self._workspace.spill))
-            self._file = self._stack.enter_context(open(local, "wb"))  # noqa: SIM115
-        starts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()]
-        for start, end in zip(starts, [*starts[1:], len(shards)], strict=True):
-            message = batch[start:end].serialize()
-            self._index.append((int(shards[start]), self._file.tell(), message.size, end - start))
-            self._file.write(message)
+        self.add_grouped(batch.take(from_numpy(groups.order)), groups)
 
     def _finish(self) -> None:
         if self._held:
             self._flush()
-        if self._file is not None:
+        if self._index:
             index = np.array(self._index, _INDEX)
             trailer = [self._schema.serialize(), index[np.argsort(index["shard"], kind="stable")].tobytes()]
-            self._file.writelines([*trailer, np.array([len(part) for part in trailer], "<i8").tobytes()])
+            for part in [*trailer, np.array([len(part) for part in trailer], "<i8").tobytes()]:
+                self._file.write(part)
             self.paths.append(self._path)
 
 
