@@ -122,7 +122,7 @@ def shapes(folder, rows):
 
 def kills(folder, rows):
     """Each run replaces an earlier output, shuffles and spills, and is killed once."""
-    generate(data := folder / "data", "--rows", rows or 1_500_000, "--files", 6)
+    generate(data := folder / "data", "--rows", rows or 1_000_000, "--files", 6)
     flags, out, earlier = ["--shuffle", "--memory-limit", "550MB"], folder / "out", folder / "earlier"
     seconds = run("clean run", data, folder / "clean", *flags)
     run("earlier output", data, earlier)

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 Advance = Callable[[float], None]
 """Called from any thread with the rows just finished."""
+
+
+class Counter(NamedTuple):
+    advance: Advance
+    skip: Advance  # for rows that an earlier run finished, which must not count towards the rate
 
 
 class Progress:
     """Reports nothing. The command line overrides it."""
 
     @contextmanager
-    def stage(self, name: str, rows: int | None) -> Iterator[Advance]:
-        yield lambda rows: None
+    def stage(self, name: str, rows: int | None) -> Iterator[Counter]:
+        yield Counter(lambda rows: None, lambda rows: None)
 
     def note(self, message: str) -> None:
         pass

@@ -57,7 +57,8 @@ def test_results_go_to_stdout_and_messages_to_stderr(tmp_path, device):
 def test_redirected_progress_is_a_few_plain_lines(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
-    with progress.ConsoleProgress().stage("fit", 60_000) as advance:
+    with progress.ConsoleProgress().stage("fit", 70_000) as (advance, skip):
+        skip(10_000)
         for now[0] in range(1, 601):
             advance(100)
     lines = capsys.readouterr().err.splitlines()

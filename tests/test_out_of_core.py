@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import Job, Refused, etl, memory_for, one_node
 
+from etlcli.backends import host
 from etlcli.engine import fit
 from etlcli.stats import counts
 from etlcli.store import spill
@@ -23,6 +24,7 @@ SPELLINGS = {
 
 @pytest.fixture
 def spilled_rows(monkeypatch):
+    monkeypatch.setattr(counts, "_WORTH_SHARDING", 1500)
     rows, add = [], spill.SpillWriter.add_grouped
     monkeypatch.setattr(
         spill.SpillWriter,
@@ -56,7 +58,8 @@ def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows,
 
 
 def test_all_distinct_keys_in_shards_that_are_still_too_large(one_job, monkeypatch):
-    monkeypatch.setattr(counts, "MOST_SHARDS_AT_ONCE", 2)
+    monkeypatch.setattr(counts, "_SHARDS", range(2))
+    monkeypatch.setattr(counts, "_WORTH_SHARDING", 500)
     keys = np.random.default_rng(0).permutation(20_000)
     with memory_for(keys=1000):
         out = one_job.run(one_node("Categorify"), keys)
@@ -111,3 +114,20 @@ def test_the_spill_folder_is_used_and_cleaned(one_job, monkeypatch, last):
 def test_a_limit_that_cannot_hold_is_refused(one_job):
     with pytest.raises(Refused, match=r"needs [\d,]+ MB more memory than it may use; raise --memory-limit"):
         one_job.run(one_node(), [1], flags=["--memory-limit", "50MB"])
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon"),
+        ("4:memory:/docker/1", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_default_limit_is_what_a_container_has_free(tmp_path, monkeypatch, line, folder, limit, used):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / limit).write_text("9000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"file 5000\n{used} 2000\n")
+    (tmp_path / "own").write_text(f"{line}\n")
+    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    assert host.free_memory() == 7000

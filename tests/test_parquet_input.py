@@ -2,6 +2,7 @@ import datetime
 import decimal
 import math
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -133,3 +134,11 @@ def test_unreadable_inputs_are_named(one_job):
     for path, message in cases.items():
         with pytest.raises(Refused, match=f"{path}: {message}"):
             one_job.run(COPY, path)
+
+
+def test_a_row_group_of_many_batches(one_job):
+    values = np.arange(1_200_000)
+    out = one_job.run(
+        COPY, one_job.file(values, row_group_size=len(values)), flags=["--batch-rows", "50K", "--files", 5]
+    )
+    assert np.array_equal(out.table["x"], values)

@@ -76,6 +76,9 @@ class Backend(ABC):
         """Any column may be an Arrow array."""
         arrow_parquet.write(path, schema, (self.to_record_batch(batch, schema) for batch in batches), encoding)
 
+    def from_record_batch(self, batch: pa.RecordBatch) -> Batch:
+        return Batch(len(batch), dict(zip(batch.schema.names, map(self.from_arrow, batch.columns), strict=True)))
+
     def to_record_batch(self, batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
         arrays = [self.to_arrow(batch.columns[field.name], field.type) for field in schema]
         return pa.RecordBatch.from_arrays(arrays, schema=schema)

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import click
 
-from etlcli.progress import Advance, Progress
+from etlcli.progress import Counter, Progress
 
 _FIRST_LINE_SECONDS = 5.0
 _LONGEST_SILENCE_SECONDS = 60.0
@@ -37,7 +37,7 @@ class _Meter:
 
 class ConsoleProgress(Progress):
     @contextmanager
-    def stage(self, name: str, rows: int | None) -> Iterator[Advance]:
+    def stage(self, name: str, rows: int | None) -> Iterator[Counter]:
         meter, lock = _Meter(rows), threading.Lock()
         with (_bar if sys.stderr.isatty() else _lines)(name, meter) as show:
 
@@ -46,7 +46,10 @@ class ConsoleProgress(Progress):
                     meter.done += finished
                     show()
 
-            yield advance
+            def skip(finished: float) -> None:
+                meter.total = meter.total and meter.total - round(finished)
+
+            yield Counter(advance, skip)
         self.note(f"{name}: {meter.finished()}")
 
     def note(self, message: str) -> None:
@@ -61,7 +64,7 @@ def _bar(name: str, meter: _Meter) -> Iterator[Callable[[], None]]:
     columns = (name, progress.BarColumn(bar_width=None), "{task.description}")
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=meter.total)
-        yield lambda: bar.update(task, completed=meter.done, description=meter.running())
+        yield lambda: bar.update(task, total=meter.total, completed=meter.done, description=meter.running())
 
 
 @contextmanager

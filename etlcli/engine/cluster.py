@@ -123,10 +123,10 @@ class _ClusterRunner(Runner):
                     ) from None
                 raise
 
-        with self.progress.stage(name, rows) as show:
-            self._client.subscribe_topic(topic, lambda event: show(event[1]))
+        with self.progress.stage(name, rows) as counter:
+            self._client.subscribe_topic(topic, lambda event: counter.advance(event[1]))
             try:
-                yield Stage(topic, device, _Reporter(topic, show), run)
+                yield Stage(topic, device, counter._replace(advance=_Reporter(topic)), run)
             finally:
                 self._client.unsubscribe_topic(topic)
 
@@ -134,21 +134,15 @@ class _ClusterRunner(Runner):
 class _Reporter:
     """Sends a task's progress to the client, and stops the task if its stage has failed."""
 
-    def __init__(self, topic: str, show: Callable[[float], None] | None = None) -> None:
-        self._topic, self._show, self._next_check = topic, show, 0.0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Reporter, (self._topic,)
+    def __init__(self, topic: str) -> None:
+        self._topic, self._next_check = topic, 0.0
 
     def __call__(self, rows: float) -> None:
-        if self._show:
-            return self._show(rows)
         get_worker().log_event(self._topic, rows)
         if time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + _REPORT_SECONDS
             if Event(self._topic).is_set():
                 raise CancelledError
-        return None
 
 
 def _attempted(function: Callable[[], _T]) -> _T | Exception:

@@ -18,15 +18,18 @@ from etlcli.engine.lookups import KeptRun, Known, Pass
 from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.errors import EtlError
 from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, input_names, lookups_in_order
+from etlcli.expr.nodes import Expr, input_names, lookups_by_level
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
 from etlcli.store.journal import Note
+from etlcli.store.key_spill import table_bytes_for
 from etlcli.store.spill import discard
 from etlcli.store.workspace import Workspace
 
-_ROWS_PER_FOOTER_READ = 6000
-"""Every group of columns parses the footers again. That costs a tenth of its reading at this many rows a row group."""
+_OPEN_MICROSECONDS, _FOOTER_MICROSECONDS = 12, 1.5
+"""For each column, what a group pays to open a file and to parse the footer of a row group."""
+_CHUNK_MICROSECONDS, _ROW_MICROSECONDS = 30, 0.01
+"""What reading and counting a column costs, for each row group and each row."""
 _CHECKPOINT_ROWS = 1 << 27
 """Longer inputs are folded in parts that end on disk, so that a killed run or a lost worker costs only a part."""
 _KEPT_BYTES_PER_ROW = 6
@@ -74,7 +77,7 @@ def fit_pass(
     with_checkpoints = engine.dataset.rows > _CHECKPOINT_ROWS
     roots = [expr for group in groups for key in group for expr in requests[key].inputs]
     # Vocabularies that feed this pass need the memory more than the next pass does.
-    keep = keep and engine.runner.is_local and not with_checkpoints and not lookups_in_order(roots)
+    keep = keep and engine.runner.is_local and not with_checkpoints and not lookups_by_level(roots)
     keepable = [(key, i) for key in requests for i, can in enumerate(requests[key].keepable) if can and keep]
     room = engine.budget.shared_bytes - bytes_of(kept_before)
     to_keep = set(keepable[: max(room, 0) // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
@@ -82,7 +85,7 @@ def fit_pass(
         lookups.prepared(engine, name, roots, partitions, {}, bytes_of(kept_before)) as known,
         engine.stage(name) as stage,
     ):
-        stage.advance(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
+        stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
         finishing = {}
         for group in groups:
             members, share = {key: requests[key] for key in group}, len(group) / len(requests)
@@ -122,11 +125,20 @@ def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list
         clusters[key] = [member for other in joined for member in clusters.pop(other)] + [key]
         for member in clusters[key]:
             cluster_of_column |= dict.fromkeys(input_names(requests[member].inputs), key)
-    row_groups = max(sum(len(file.row_groups) for file in engine.dataset.files), 1)
-    affordable = max(engine.dataset.rows // row_groups // _ROWS_PER_FOOTER_READ, 1)
-    count = min(len(clusters), affordable, engine.budget.capacity.fit_tasks_per_thread * engine.threads)
+    count = min(len(clusters), _group_count(engine, sum(request.statistic.keyed for request in requests.values())))
     ordered = list(clusters.values())
     return [[key for cluster in ordered[i::count] for key in cluster] for i in range(count)]
+
+
+def _group_count(engine: Engine, keyed: int) -> int:
+    """Every group opens the files again. That may add a seventh for balance, and double the time to avoid spilling."""
+    dataset = engine.dataset
+    row_groups = sum(len(file.row_groups) for file in dataset.files)
+    opening = _OPEN_MICROSECONDS * len(dataset.files) + _FOOTER_MICROSECONDS * row_groups
+    doubling = (_CHUNK_MICROSECONDS * row_groups + _ROW_MICROSECONDS * dataset.rows) / max(opening, 1)
+    to_balance = min(engine.budget.capacity.fit_tasks_per_thread * engine.threads, doubling / 7)
+    to_fit = min(table_bytes_for(keyed * dataset.rows) / engine.workspace.table_bytes, doubling)
+    return int(max(to_balance, to_fit, 1))
 
 
 def _fold(

@@ -4,32 +4,31 @@ Ids come from one of three places: positions that the fit kept, an index of the 
 hot keys together with answers for the others that `cold_keys.py` has worked out on disk.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from etlcli.backends import keys
 from etlcli.backends.column import Array, Batch, Column
 from etlcli.engine import cold_keys, hot_keys
-from etlcli.engine.cold_keys import Answers
+from etlcli.engine.cold_keys import Answers, Ask, Cold
 from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import Partition, Reading
 from etlcli.errors import RowError
 from etlcli.expr.evaluate import complete, evaluate
-from etlcli.expr.nodes import Expr, Hash, Lookup, bare_keys, input_names, lookups_in_order, walk
+from etlcli.expr.nodes import Expr, Hash, Lookup, bare_keys, input_names, lookups_by_level, walk
 from etlcli.progress import Advance
-from etlcli.store.key_spill import spill_keys
-from etlcli.store.spill import discard, spilling
+from etlcli.store.spill import SpillReader, discard
 from etlcli.store.workspace import Workspace
 
 _T = TypeVar("_T")
 
-_NOT_HOT = -1
+_NO_ID = -1
 
 Known = Mapping[Expr, Column]
 
@@ -47,7 +46,11 @@ class _Source:
     node: Lookup
     hot_size: int = 0
     kept: Sequence[tuple[int, Array, Array]] | None = None  # first row, positions, and the id of each position
-    answers: Answers | None = None
+    answers: tuple[Answers, int] | None = None  # and its number among their lookups
+
+    def hot_ids(self, workspace: Workspace, key: Column, unknown: int) -> Array:
+        index = hot_keys.hot_index(workspace, self.node.table, self.hot_size)
+        return index.find(key, self.node.table.first_id, unknown, self.node.missing)
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,16 @@ class Pass:
 
     def map(self, partition: Partition, function: Callable[[int, Batch, Known], _T]) -> Iterator[_T]:
         """The function also gets the batch's first row."""
-        readers = [
-            source.answers.reader(self.workspace, partition.first_row) if source.answers else None
-            for source in self.sources
-        ]
+        opened = cache(SpillReader)
+
+        def answers_for(source: _Source) -> Callable[[int], Array] | None:
+            if source.answers is None:
+                return None
+            answers, number = source.answers
+            spill = opened(tuple(answers.paths))
+            return answers.reader(self.workspace, spill, partition.first_row, number, source.node.unknown)
+
+        readers = list(map(answers_for, self.sources))
         for first_row, batch in self.reading.batches(self.workspace, partition):
             known: dict[Expr, Column] = {}
             try:
@@ -79,11 +88,11 @@ class Pass:
     def _looked_up(
         self, source: _Source, next_answers: Callable[[int], Array] | None, batch: Batch, known: Known
     ) -> Column:
-        node, backend = source.node, self.workspace.backend
-        key = evaluate(backend, node.key, batch.columns, known)
-        ids = _hot_ids(self.workspace, source, key, node.unknown if next_answers is None else _NOT_HOT)
+        backend = self.workspace.backend
+        key = evaluate(backend, source.node.key, batch.columns, known)
+        ids = source.hot_ids(self.workspace, key, source.node.unknown if next_answers is None else _NO_ID)
         if next_answers is not None:
-            rows = backend.xp.flatnonzero(ids == _NOT_HOT)
+            rows = backend.xp.flatnonzero(ids == _NO_ID)
             ids[rows] = backend.to_device(next_answers(len(rows)))
         return complete(ids, key)
 
@@ -97,11 +106,12 @@ class Pass:
         return Column(keys.concatenate(backend, parts))
 
 
+@dataclass
 class Lookups:
     """The client's side: what is known of each lookup so far."""
 
-    def __init__(self, engine: Engine, sources: list[_Source]) -> None:
-        self._engine, self.sources = engine, sources
+    engine: Engine
+    sources: list[_Source] = field(default_factory=list)
 
     def pass_for(self, roots: Sequence[Expr], batch_rows: int, keys_among_roots: Sequence[Expr] = ()) -> Pass:
         """The keys are only counted or hashed, so their strings may stay dictionary codes."""
@@ -110,8 +120,8 @@ class Lookups:
         needed = {*roots, *reached, *(operand for node in reached for operand in node.operands)}
         as_keys = set(keys_among_roots)
         codable = bare_keys((Hash(root) if root in as_keys else root for root in roots), kept)
-        reading = self._engine.reading(input_names(roots, kept), codable, batch_rows)
-        return Pass(self._engine.workspace, reading, [source for source in self.sources if source.node in needed])
+        reading = self.engine.reading(input_names(roots, kept), codable, batch_rows)
+        return Pass(self.engine.workspace, reading, [source for source in self.sources if source.node in needed])
 
 
 @contextmanager
@@ -124,31 +134,29 @@ def prepared(
     kept_bytes: int,
 ) -> Iterator[Lookups]:
     """`kept` is by key expression. Passes must use these partitions, and read each from its start."""
-    nodes, workspace = lookups_in_order(roots), engine.workspace
-    loaded = [node.table for node in nodes if node.key not in kept]
-    sizes = hot_keys.hot_sizes(loaded, engine.budget.shared_bytes - kept_bytes)
-    lookups = Lookups(engine, [])
+    levels, workspace, lookups = lookups_by_level(roots), engine.workspace, Lookups(engine)
+    tables = [node.table for level in levels for node in level if node.key not in kept]
+    room = engine.budget.shared_bytes - kept_bytes
+    # Spilled work depends on which keys were hot, so a resumed run holds the same ones if it has about the same room.
+    name = f"{name} {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f}"
+    sizes = engine.draft.spill_journal.decided(f"{name} hot", lambda: hot_keys.hot_sizes(tables, room))
+    spilled: list[str] = []
     try:
-        for number, node in enumerate(nodes):
-            if node.key in kept:
-                lookups.sources.append(_Source(node, kept=_with_ids(workspace, node, kept[node.key])))
-                continue
-            source = _Source(node, sizes[node.table.file])
-            if source.hot_size < node.table.size:
-                # Spilled work depends on which keys were hot, so a resumed run holds the same ones.
-                hot_size = engine.draft.spill_journal.decided(
-                    f"{name} {node.table.file}", partial(int, source.hot_size)
-                )
-                source = _Source(node, hot_size)
-                source = replace(source, answers=_resolve(engine, (name, number), lookups, source, partitions))
-            lookups.sources.append(source)
+        for depth, level in enumerate(levels):
+            loaded = [_Source(node, sizes[node.table.file]) for node in level if node.key not in kept]
+            if cold := [source for source in loaded if source.hot_size < source.node.table.size]:
+                answers = _resolved(lookups, f"{name} {depth}", cold, partitions)
+                spilled += answers.paths
+                lookups.sources += [replace(source, answers=(answers, i)) for i, source in enumerate(cold)]
+            lookups.sources += [source for source in loaded if source.hot_size == source.node.table.size]
+            lookups.sources += [_with_ids(workspace, node, kept[node.key]) for node in level if node.key in kept]
         yield lookups
-        discard([path for source in lookups.sources if source.answers for path in source.answers.paths])
+        discard(spilled)
     finally:
         engine.runner.in_each_process(partial(hot_keys.forget, workspace.spill))
 
 
-def _with_ids(workspace: Workspace, node: Lookup, runs: list[KeptRun]) -> list[tuple[int, Array, Array]]:
+def _with_ids(workspace: Workspace, node: Lookup, runs: list[KeptRun]) -> _Source:
     xp = workspace.backend.xp
 
     def ids(ranks: Array) -> Array:
@@ -156,100 +164,25 @@ def _with_ids(workspace: Workspace, node: Lookup, runs: list[KeptRun]) -> list[t
         return xp.concatenate([found, xp.full(1, node.missing, np.int32)])  # Position -1 selects the last.
 
     with workspace.backend.task_scope():
-        return [(run.first_row, run.positions, ids(run.ranks)) for run in runs]
+        return _Source(node, kept=[(run.first_row, run.positions, ids(run.ranks)) for run in runs])
 
 
-def _hot_ids(workspace: Workspace, source: _Source, key: Column, unknown: int) -> Array:
-    index = hot_keys.hot_index(workspace, source.node.table, source.hot_size)
-    return index.find(key, source.node.table.first_id, unknown, source.node.missing)
+def _resolved(earlier: Lookups, name: str, sources: list[_Source], partitions: Sequence[Partition]) -> Answers:
+    engine, roots = earlier.engine, [source.node.key for source in sources]
+    scan = partial(_scan, earlier.pass_for(roots, engine.batch_rows(input_names(roots)), roots), sources)
+    colds = [Cold(source.node.table, source.hot_size) for source in sources]
+    return cold_keys.resolve(engine, name, colds, scan, partitions)
 
 
-def _resolve(
-    engine: Engine, name: tuple[str, int], earlier: Lookups, source: _Source, partitions: Sequence[Partition]
-) -> Answers:
-    """Spill the keys that are not hot, and the rest of the vocabulary, by hash. Then match them shard by shard."""
-    workspace, journal, vocabulary = engine.workspace, engine.draft.spill_journal, source.node.table
-    shards, task_count, block = journal.decided(
-        f"{name} shards", lambda: cold_keys.layout_for(workspace, vocabulary, engine.threads)
-    )
-    columns = input_names([source.node.key])
-    scan = earlier.pass_for([source.node.key], engine.batch_rows(columns, columns), [source.node.key])
-    with engine.stage(f"look up {', '.join(columns)}") as stage:
+def _scan(reader: Pass, sources: Sequence[_Source], partition: Partition, ask: Ask, advance: Advance) -> None:
+    workspace, backend = reader.workspace, reader.workspace.backend
 
-        def once(kind: str, number: int, rows: float, function: Callable[..., Any], *arguments: Any) -> Any:
-            return stage.add_once(journal, [*name, kind, number], rows, partial(function, *arguments))
-
-        slices = [
-            range(vocabulary.size * i // task_count, vocabulary.size * (i + 1) // task_count) for i in range(task_count)
-        ]
-        spilling_keys = [
-            once(
-                "keys",
-                i,
-                0,
-                cold_keys.spill_vocabulary,
-                workspace,
-                vocabulary,
-                rows,
-                source.hot_size,
-                shards,
-                stage.advance,
-            )
-            for i, rows in enumerate(slices)
-        ]
-        asking = [
-            once("ask", i, partition.rows / 2, _spill_questions, scan, source, partition, i, shards, stage.advance)
-            for i, partition in enumerate(partitions)
-        ]
-        results = stage.compute(spilling_keys + asking)
-        spilled_keys, asked = results[:task_count], results[task_count:]
-        vocabulary.verify(workspace, sum(checksum for _, checksum in spilled_keys))
-        key_files, question_files = ([path for paths, _ in part for path in paths] for part in (spilled_keys, asked))
-        firsts = list(accumulate((count for _, count in asked), initial=0))
-        rows_per_shard = engine.dataset.rows / 2 / shards
-        advance = partial(_advance_by, stage.advance, rows_per_shard)
-        answering = [
-            once(
-                "answer",
-                own.start,
-                rows_per_shard * len(own),
-                cold_keys.answer,
-                workspace,
-                key_files,
-                question_files,
-                firsts,
-                own,
-                block,
-                advance,
-            )
-            for own in (range(i, shards, task_count) for i in range(task_count))
-        ]
-        paths = [path for paths in stage.compute(answering) for path in paths]
-    discard(key_files + question_files)
-    first_questions = {partition.first_row: first for partition, first in zip(partitions, firsts, strict=False)}
-    return Answers(paths, first_questions, block, source.node.unknown)
-
-
-def _advance_by(advance: Advance, rows: float, steps: float) -> None:
-    advance(rows * steps)
-
-
-def _spill_questions(
-    scan: Pass, source: _Source, partition: Partition, number: int, shards: int, advance: Advance
-) -> tuple[list[str], int]:
-    """Each key that is not hot is a question. They are numbered in row order, which is how answers find their rows."""
-    workspace, backend, asked = scan.workspace, scan.workspace.backend, 0
-
-    def ask(first_row: int, batch: Batch, known: Known) -> int:
-        nonlocal asked
-        key = evaluate(backend, source.node.key, batch.columns, known)
-        rows = backend.xp.flatnonzero(_hot_ids(workspace, source, key, _NOT_HOT) == _NOT_HOT)
-        numbers = backend.xp.arange(len(rows), dtype=np.int64) + cold_keys.question_number(number, asked)
-        spill_keys(workspace, writer, keys.take(backend, key.values, rows), numbers, shards)
-        asked += len(rows)
+    def ask_all(first_row: int, batch: Batch, known: Known) -> int:
+        for number, source in enumerate(sources):
+            key = evaluate(backend, source.node.key, batch.columns, known)
+            rows = backend.xp.flatnonzero(source.hot_ids(workspace, key, _NO_ID) == _NO_ID)
+            ask(number, keys.take(backend, key.values, rows))
         return batch.rows
 
-    with spilling(workspace) as writer:
-        for rows in scan.map(partition, ask):
-            advance(rows / 2)
-    return writer.paths, asked
+    for rows in reader.map(partition, ask_all):
+        advance(rows)

@@ -11,7 +11,7 @@ import dask.threaded
 from dask.task_spec import List, Task, TaskRef
 
 from etlcli.backends import Device, load_backend
-from etlcli.progress import Advance, Progress
+from etlcli.progress import Counter, Progress
 from etlcli.store.journal import Journal, Note
 
 _T = TypeVar("_T")
@@ -23,9 +23,10 @@ class Stage:
     """Tasks under one progress bar. They must be picklable, and safe to run twice."""
 
     def __init__(
-        self, name: str, device: Device | None, advance: Advance, run: Callable[[Graph, list[Any]], Any]
+        self, name: str, device: Device | None, counter: Counter, run: Callable[[Graph, list[Any]], Any]
     ) -> None:
-        self.advance = advance
+        self.skip = counter.skip
+        self.advance = counter.advance
         """Tasks call this after each batch, which is also where they stop once another has failed."""
         self._name, self._device, self._run = name, device, run
         self._graph: dict[tuple[str, int], Task] = {}
@@ -43,7 +44,7 @@ class Stage:
         note = journal.note(*name)
         if (earlier := journal.result(note)) is None:
             return self.add(partial(_recorded, note, function))
-        self.advance(rows)
+        self.skip(rows)
         return self.add(partial(_identity, earlier))
 
     def compute(self, wanted: Sequence[TaskRef]) -> list[Any]:
@@ -94,11 +95,11 @@ class Runner:
                     stopped.set()
                     raise
 
-        with self.progress.stage(name, rows) as show:
+        with self.progress.stage(name, rows) as counter:
 
             def advance(rows: float) -> None:
                 if stopped.is_set():
                     raise CancelledError
-                show(rows)
+                counter.advance(rows)
 
-            yield Stage(name, device, advance, run)
+            yield Stage(name, device, counter._replace(advance=advance), run)

@@ -147,7 +147,10 @@ def bare_keys(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
     return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
 
 
-def lookups_in_order(roots: Iterable[Expr]) -> list[Lookup]:
-    """Each after those that its key needs."""
-    lookups = [node for node in walk(roots) if isinstance(node, Lookup)]
-    return sorted(lookups, key=lambda node: sum(isinstance(inner, Lookup) for inner in walk([node.key])))
+def lookups_by_level(roots: Iterable[Expr]) -> list[list[Lookup]]:
+    """Each in a later level than those that its key needs."""
+    levels: dict[int, list[Lookup]] = {}
+    for node in walk(roots):
+        if isinstance(node, Lookup):
+            levels.setdefault(sum(isinstance(inner, Lookup) for inner in walk([node.key])), []).append(node)
+    return [levels[depth] for depth in sorted(levels)]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from etlcli.errors import EtlError
 from etlcli.store import files
@@ -46,9 +47,12 @@ class Target(ABC):
 
     def job(self) -> str | None:
         """The digest of the job whose complete output is here."""
+        return self._contents().get("job")
+
+    def _contents(self) -> dict[str, Any]:
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            return json.loads(files.read_bytes(f"{self.path}/{CONTENTS_FILE}"))["job"]
-        return None
+            return json.loads(files.read_bytes(f"{self.path}/{CONTENTS_FILE}"))
+        return {}
 
     def require_replaceable(self, overwrite: bool) -> None:
         require_complete(self.path)
@@ -69,7 +73,7 @@ class Target(ABC):
         if not overwrite:
             raise EtlError(f"{self.given}: exists; pass --overwrite to replace it")
         names = [name for name in files.names_under(self.path) if name not in (CONTENTS_FILE, INCOMPLETE_FILE)]
-        if added := set(names) - set(json.loads(files.read_bytes(f"{self.path}/{CONTENTS_FILE}"))["files"]):
+        if added := set(names) - set(self._contents().get("files", ())):
             raise EtlError(
                 f"{self.given}: holds {min(added)}, which etl did not write; move it away before --overwrite"
             )
@@ -85,7 +89,7 @@ class Target(ABC):
     def publish(self, attempt: str, names: list[str], job: str, overwrite: bool) -> None: ...
 
 
-def _contents(names: Iterable[str], job: str | None) -> bytes:
+def _listing(names: Iterable[str], job: str | None) -> bytes:
     return json.dumps({"job": job, "files": sorted(names)}).encode()
 
 
@@ -122,7 +126,7 @@ class _DiskTarget(Target):
 
     def publish(self, attempt: str, names: list[str], job: str, overwrite: bool) -> None:
         new, replaced = f"{self.work}/{attempt}/new", f"{self.work}/{attempt}/old"
-        files.write_bytes(f"{new}/{CONTENTS_FILE}", _contents(names, job), sync=True)
+        files.write_bytes(f"{new}/{CONTENTS_FILE}", _listing(names, job), sync=True)
         self._require_own(overwrite)
         try:
             if os.path.exists(self.path):
@@ -157,14 +161,14 @@ class _StoreTarget(Target):
             if created:
                 files.remove(self.path, [INCOMPLETE_FILE])
             raise
-        files.write_bytes(f"{self.path}/{CONTENTS_FILE}", _contents({*old, *names}, None))
+        files.write_bytes(f"{self.path}/{CONTENTS_FILE}", _listing({*old, *names}, None))
         files.remove(self.path, sorted(old, key=lambda name: not name.endswith(_WRITTEN_LAST)))
         last = sorted((name for name in names if name.endswith(_WRITTEN_LAST)), key=lambda name: "/" not in name)
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda name: files.copy(f"{new}/{name}", f"{self.path}/{name}"), set(names) - set(last)))
         for name in last:
             files.copy(f"{new}/{name}", f"{self.path}/{name}")
-        files.write_bytes(f"{self.path}/{CONTENTS_FILE}", _contents(names, job))
+        files.write_bytes(f"{self.path}/{CONTENTS_FILE}", _listing(names, job))
         for entry in files.children(self.work):
             if entry.path != f"{self.work}/{attempt}":
                 files.remove(entry.path, ["job.json"])

@@ -1,7 +1,8 @@
 """Exact counts of distinct values, ranked into a vocabulary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,14 @@ from etlcli.backends.key_index import KeyIndex
 from etlcli.stats.base import Accumulator, Finished, Statistic
 from etlcli.stats.ranking import Counted, rank_in_parts
 from etlcli.stats.vocabulary import Vocabulary, write_vocabulary
-from etlcli.store.key_spill import read_keys, spill_keys, table_bytes_for
-from etlcli.store.spill import MOST_SHARDS_AT_ONCE, SpillReader, discard, spilling
+from etlcli.store.key_spill import read_keys, spilling_keys, table_bytes_for
+from etlcli.store.spill import MOST_SHARDS_AT_ONCE, SpillReader, discard
 from etlcli.store.workspace import Workspace
+
+_SHARDS = range(MOST_SHARDS_AT_ONCE)
+_UNSHARDED = range(MOST_SHARDS_AT_ONCE, MOST_SHARDS_AT_ONCE + 1)
+"""Where small tables go, since cutting them up would cost more than reading them twice."""
+_WORTH_SHARDING = 1 << 17
 
 
 class _Run(NamedTuple):
@@ -43,7 +49,9 @@ class _Counter(Accumulator):
 
     def spill(self) -> None:
         values, counts = self._drained()
-        self._spilled += _spill(self._workspace, [(values, counts)])
+        self._spilled += _spill(
+            self._workspace, [(values, counts)], _SHARDS if len(counts) >= _WORTH_SHARDING else _UNSHARDED
+        )
 
     def run(self) -> _Run:
         values, counts = self._drained() if self._index.size else (None, None)
@@ -86,17 +94,22 @@ class Counts(Statistic[Vocabulary]):
                 workspace, file_stem, self.key_type, self.first_id, self._first(parts), rows, present
             )
 
-        whole = None if spilled else held[0] if len(held) == 1 else self._merged(workspace, iter(held))
+        reader = SpillReader(spilled)
+        whole = None
+        if len(held) == 1 and not spilled:
+            whole = held[0]
+        elif not reader.size(_SHARDS).rows:
+            whole = self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
         if whole is None:
-            own = _spill(workspace, held)
+            own = _spill(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)), _SHARDS)
             vocabulary = written(rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own))))
             discard(own)
             return Finished(vocabulary, spent=spilled)
         values, counts = keys.by_falling_count(backend, *self._frequent(workspace, whole))
         del whole
         vocabulary = written(iter([(values, counts)]))
-        if not want_ranks:
-            return Finished(vocabulary)
+        if spilled or not want_ranks:
+            return Finished(vocabulary, spent=spilled)
         index = KeyIndex.of(backend, keys.between(values, 0, vocabulary.size))
         seen = (backend.xp.empty(0, np.int8) if run.values is None else run.values for run in counted)
         return Finished(vocabulary, [index.find(Column(distinct), 0, -1, -1) for distinct in seen])
@@ -115,11 +128,11 @@ class Counts(Statistic[Vocabulary]):
 
     def _merged_shards(self, workspace: Workspace, reader: SpillReader) -> Iterator[tuple[Counted, float]]:
         """Parts that share no key, each with the share of all keys that it can be expected to hold."""
-        size = reader.size(range(MOST_SHARDS_AT_ONCE))
+        size = reader.size(_SHARDS)
         needed = table_bytes_for(size.rows, size.bytes - 12 * size.rows if self._dtype is None else 0)
-        step = max(int(0.8 * MOST_SHARDS_AT_ONCE * workspace.table_bytes / max(needed, 1)), 1)
-        for first in range(0, MOST_SHARDS_AT_ONCE, step):
-            shards = range(first, min(first + step, MOST_SHARDS_AT_ONCE))
+        step = max(int(0.8 * len(_SHARDS) * workspace.table_bytes / max(needed, 1)), 1)
+        for first in range(0, len(_SHARDS), step):
+            shards = range(first, min(first + step, len(_SHARDS)))
             # Shards that are too large all the same are halved by the next bit of the hash, and read again.
             pending = [(0, 1)]
             while pending:
@@ -128,7 +141,7 @@ class Counts(Statistic[Vocabulary]):
                 if (merged := self._merged(workspace, parts)) is None:
                     pending += [(remainder, 2 * divisor), (remainder + divisor, 2 * divisor)]
                 else:
-                    yield self._frequent(workspace, merged), len(shards) / MOST_SHARDS_AT_ONCE / divisor
+                    yield self._frequent(workspace, merged), len(shards) / len(_SHARDS) / divisor
                     del merged
 
     def _frequent(self, workspace: Workspace, part: Counted) -> Counted:
@@ -150,15 +163,15 @@ def _memory_of(index: KeyIndex) -> int:
     return table_bytes_for(index.size, index.text_bytes)
 
 
-def _spill(workspace: Workspace, parts: Sequence[Counted]) -> list[str]:
-    with spilling(workspace) as writer:
+def _spill(workspace: Workspace, parts: Iterable[Counted], shards: range) -> list[str]:
+    with spilling_keys(workspace) as writer:
         for values, counts in parts:
-            spill_keys(workspace, writer, values, counts, MOST_SHARDS_AT_ONCE)
+            writer.add(values, counts, shards)
     return writer.paths
 
 
 def _of_hash(workspace: Workspace, part: Counted, remainder: int, divisor: int) -> Counted:
     if divisor == 1:
         return part
-    beyond_shard = keys.hash_by_value(workspace.backend, part[0]) // np.uint64(MOST_SHARDS_AT_ONCE)
+    beyond_shard = keys.hash_by_value(workspace.backend, part[0]) // np.uint64(len(_SHARDS))
     return keys.where(workspace.backend, *part, beyond_shard % np.uint64(divisor) == remainder)

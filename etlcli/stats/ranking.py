@@ -8,8 +8,8 @@ import numpy as np
 from etlcli.backends import keys
 from etlcli.backends.column import Array, Column, Strings
 from etlcli.backends.key_index import KeyIndex
-from etlcli.store.key_spill import read_all_keys, spill_keys, table_bytes_for, text_bytes_of
-from etlcli.store.spill import SpillReader, discard, spilling
+from etlcli.store.key_spill import read_all_keys, spilling_keys, table_bytes_for, text_bytes_of
+from etlcli.store.spill import SpillReader, discard
 from etlcli.store.workspace import Workspace
 
 Counted: TypeAlias = tuple[Array | Strings, Array]
@@ -24,7 +24,7 @@ def rank_in_parts(workspace: Workspace, parts: Iterator[tuple[Counted, float]]) 
     """
     backend, xp = workspace.backend, workspace.backend.xp
     edges: Counted | None = None
-    with spilling(workspace) as writer:
+    with spilling_keys(workspace) as writer:
         for (values, counts), share in parts:
             if not len(counts):
                 continue
@@ -46,7 +46,7 @@ def rank_in_parts(workspace: Workspace, parts: Iterator[tuple[Counted, float]]) 
             if not is_sample:
                 ranges = ranges[~is_edge]
                 values, counts = keys.where(backend, values, counts, ~is_edge)
-            spill_keys(workspace, writer, values, counts, ranges)
+            writer.add(values, counts, ranges)
             del values, counts, ranges, is_edge
     reader = SpillReader(writer.paths)
     for shard in reader.shards():

@@ -1,14 +1,14 @@
 """Spilling keys, each with one number: a count, an id or its place in the input."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pyarrow as pa
 
 from etlcli.backends import keys
-from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Strings
-from etlcli.store.spill import SpillReader, SpillWriter, grouped
+from etlcli.store.spill import SpillReader, SpillWriter, grouped, spilling
 from etlcli.store.workspace import Workspace
 
 
@@ -21,30 +21,51 @@ def text_bytes_of(values: Array | Strings) -> int:
     return len(values.data) if isinstance(values, Strings) else 0
 
 
-def spill_keys(
-    workspace: Workspace, writer: SpillWriter, values: Array | Strings, numbers: Array, shards: int | Array
-) -> None:
-    """`shards` is each key's shard, or the number of shards to spread them over by hash."""
-    backend = workspace.backend
-    step = max(workspace.batch_bytes // (24 + text_bytes_of(values) // max(len(values), 1)), 1)
-    for start in range(0, len(values), step):
-        end = min(start + step, len(values))
-        part = keys.between(values, start, end)
-        if isinstance(shards, int):
-            chosen = (keys.hash_by_value(backend, part) % np.uint64(shards)).astype(np.int32)
-        else:
-            chosen = shards[start:end]
-        columns = [part, numbers[start:end]]
-        if 4 * len(part) < step:
-            writer.add(_on_host(backend, columns), backend.to_host(chosen))
-        else:  # Worth sorting by itself, and on the device.
-            groups = grouped(backend.xp, chosen)
-            writer.add_grouped(_on_host(backend, [keys.take(backend, x, groups.order) for x in columns]), groups)
+class KeyWriter:
+    """A file for each type of key. All the keys of one shard must have one type."""
+
+    def __init__(self, workspace: Workspace, stack: ExitStack) -> None:
+        self._workspace, self._stack = workspace, stack
+        self._writers: dict[pa.DataType, SpillWriter] = {}
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for writer in self._writers.values() for path in writer.paths]
+
+    def add(self, values: Array | Strings, numbers: Array, shards: range | Array) -> None:
+        """`shards` is each key's shard, or the shards to spread them over by hash."""
+        backend = self._workspace.backend
+        if (dtype := _arrow_type(values)) not in self._writers:
+            self._writers[dtype] = self._stack.enter_context(spilling(self._workspace))
+        writer = self._writers[dtype]
+        step = max(self._workspace.batch_bytes // (24 + text_bytes_of(values) // max(len(values), 1)), 1)
+        for start in range(0, len(values), step):
+            end = min(start + step, len(values))
+            part = keys.between(values, start, end)
+            if isinstance(shards, range):
+                chosen = (keys.hash_by_value(backend, part) % np.uint64(len(shards))).astype(np.int32) + shards.start
+            else:
+                chosen = shards[start:end]
+            columns = [part, numbers[start:end]]
+            if 4 * len(part) < step:
+                writer.add(self._on_host(columns), backend.to_host(chosen))
+            else:  # Worth sorting by itself, and on the device.
+                groups = grouped(backend.xp, chosen)
+                writer.add_grouped(self._on_host([keys.take(backend, x, groups.order) for x in columns]), groups)
+
+    def _on_host(self, columns: list[Array | Strings]) -> pa.RecordBatch:
+        arrays = [self._workspace.backend.to_arrow(Column(x), _arrow_type(x)) for x in columns]
+        return pa.RecordBatch.from_arrays(arrays, ["key", "number"])
 
 
-def _on_host(backend: Backend, columns: list[Array | Strings]) -> pa.RecordBatch:
-    types = [pa.binary() if isinstance(x, Strings) else pa.from_numpy_dtype(x.dtype) for x in columns]
-    return pa.RecordBatch.from_arrays(list(map(backend.to_arrow, map(Column, columns), types)), ["key", "number"])
+@contextmanager
+def spilling_keys(workspace: Workspace) -> Iterator[KeyWriter]:
+    with ExitStack() as stack:
+        yield KeyWriter(workspace, stack)
+
+
+def _arrow_type(values: Array | Strings) -> pa.DataType:
+    return pa.binary() if isinstance(values, Strings) else pa.from_numpy_dtype(values.dtype)
 
 
 def read_keys(workspace: Workspace, reader: SpillReader, shards: range) -> Iterator[tuple[Array | Strings, Array]]:

@@ -25,8 +25,8 @@ class CpuBackend(Backend):
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
     ) -> Iterator[Batch]:
-        for batch in arrow_parquet.read(pieces, arrow_parquet.with_codes(schema, codable, pieces), batch_rows):
-            yield Batch(len(batch), dict(zip(schema.names, map(self.from_arrow, batch.columns), strict=True)))
+        batches = arrow_parquet.read(pieces, arrow_parquet.with_codes(schema, codable, pieces), batch_rows)
+        return map(self.from_record_batch, batches)
 
     def to_device(self, array: Array) -> Array:
         return array

@@ -22,6 +22,7 @@ from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, to_cudf
 
 _CONTEXT_BYTES = 800 << 20
 """What CUDA itself and the loaded kernels take."""
+_LARGE_ROW_GROUP = 1 << 20
 
 
 class GpuBackend(Backend):
@@ -75,12 +76,17 @@ class GpuBackend(Backend):
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
     ) -> Iterator[Batch]:
+        largest = max((piece.file.row_groups[i] for piece in pieces for i in piece.row_groups()), default=0)
+        if largest > max(4 * batch_rows, _LARGE_ROW_GROUP):
+            # cuDF would load all of such a row group for each batch of it. Arrow streams its pages.
+            yield from map(self.from_record_batch, arrow_parquet.read(pieces, schema, batch_rows))
+            return
         for window in windows(pieces, batch_rows):
             rows = sum(piece.rows for piece in window)
             columns = cudf_parquet.read(window, schema)
             if rest := [field for field in schema if field.name not in columns]:
                 whole = pa.concat_batches(list(arrow_parquet.read(window, pa.schema(rest), rows)))
-                columns |= {field.name: self.from_arrow(whole[field.name]) for field in rest}
+                columns |= self.from_record_batch(whole).columns
             yield Batch(rows, columns)
 
     def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
