@@ -171,7 +171,9 @@ def test_a_request_that_fails_is_tried_again(store, monkeypatch):
     assert store.job.run(one_node(), path)["x"] == [1, 2] and not failures
 
 
-@pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/a", "s3://bucket/a?X-Amz-Signature=hunter2"])
+@pytest.mark.parametrize(
+    "url", ["s3://key:hunter2@bucket/a", "s3://key:a/hunter2@bucket/a", "s3://bucket/a?X-Amz-Signature=hunter2"]
+)
 def test_a_secret_in_a_url_is_refused_and_not_repeated(one_job, url):
     workflow, data = one_job.text(one_node()), one_job.file([1])
     for arguments in (

@@ -1,5 +1,6 @@
 """Vocabularies larger than memory."""
 
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -13,6 +14,7 @@ from etlcli.backends import host
 from etlcli.engine import fit
 from etlcli.stats import counts
 from etlcli.store import spill
+from etlcli.store.workspace import Workspace
 
 SPELLINGS = {
     "integers": lambda n: n * 2**33 - 2**50,
@@ -131,3 +133,14 @@ def test_the_default_limit_is_what_a_container_has_free(tmp_path, monkeypatch, l
     monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     assert host.free_memory() == 7000
+
+
+def test_rows_waiting_to_be_spilled_do_not_hold_on_to_their_source(tmp_path):
+    with spill.spilling(Workspace("cpu", str(tmp_path), "", batch_bytes=10**6, table_bytes=0)) as writer:
+        source = np.arange(10_000)
+        alive = weakref.ref(source)
+        writer.add(pa.record_batch({"x": source[-3:]}), source[:3])
+        del source
+        assert alive() is None
+    [batch] = spill.SpillReader(writer.paths).read(range(1, 3), 10**6)
+    assert batch["x"].to_pylist() == [9998, 9999]

@@ -130,3 +130,14 @@ GZIPPED = gzip.compress(CLEAN.encode() * 50, mtime=0)
 def test_bad_text_is_refused_with_its_cause(one_job, content, suffix, workflow, message):
     with pytest.raises(Refused, match=re.escape(message)):
         one_job.run(workflow, one_job.text(content, suffix))
+
+
+def test_text_where_a_number_is_needed_is_refused_before_parsing(one_job):
+    file = one_job.text("a,b\nx,1\n" + "1,1\n" * 1000 + "a bad line\n")
+    with pytest.raises(Refused, match=":3: Normalize needs a number"):
+        one_job.run(one_node("Normalize"), file)
+
+
+def test_the_first_rows_do_not_decide_a_type(one_job):
+    file = one_job.text("a,b\n,1\n" + "1,1\n" * 1000 + "x,1\n")
+    assert one_job.run(one_node("FillMissing: {fill_val: none}", "[a]"), file)["a"] == ["none", *["1"] * 1000, "x"]

@@ -49,9 +49,9 @@ def to_arrow(column: Column, dtype: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(dtype, len(values), [_pack(column.valid), *data])
 
 
-def from_numpy(values: Array) -> pa.Array:
+def from_numpy(values: Array, valid: Array | None = None) -> pa.Array:
     """`pa.array` would do, but it imports pandas."""
-    return to_arrow(Column(values), pa.from_numpy_dtype(values.dtype))
+    return to_arrow(Column(values, valid), pa.from_numpy_dtype(values.dtype))
 
 
 def _view(buffer: pa.Buffer, dtype: np.dtype, start: int, count: int) -> Array:

@@ -17,7 +17,7 @@ from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.engine.engine import Engine
-from etlcli.engine.partitions import Partition
+from etlcli.engine.partitions import Partition, even_edges
 from etlcli.progress import Advance
 from etlcli.stats.vocabulary import Checksum, Vocabulary
 from etlcli.store.key_spill import KeyWriter, read_all_keys, read_keys, spilling_keys, table_bytes_for
@@ -101,7 +101,7 @@ def resolve(engine: Engine, name: str, colds: Sequence[Cold], scan: Scan, partit
             once(
                 "answer", i, rows_per_shard * len(own), _answer, key_files, question_files, firsts, own, block, by_shard
             )
-            for i, own in enumerate(range(start, end) for start, end in pairwise(_even_edges(edges[-1], task_count)))
+            for i, own in enumerate(range(start, end) for start, end in pairwise(even_edges(0, edges[-1], task_count)))
         ]
         paths = [path for paths in stage.compute(answering) for path in paths]
     discard(key_files + question_files)
@@ -115,16 +115,12 @@ def _layout(workspace: Workspace, colds: Sequence[Cold], threads: int) -> tuple[
     return list(accumulate(counts, initial=0)), threads, max(min(workspace.batch_bytes // 8 // len(colds), 1 << 22), 1)
 
 
-def _even_edges(total: int, parts: int) -> list[int]:
-    return [total * i // parts for i in range(parts + 1)]
-
-
 def _vocabulary_slices(colds: Sequence[Cold], tasks: int) -> list[list[range]]:
     """For each task, its positions in each vocabulary: an even cut of them all laid end to end."""
     starts = list(accumulate((cold.vocabulary.size for cold in colds), initial=0))
     return [
         [range(max(start, first) - first, max(min(end, last) - first, 0)) for first, last in pairwise(starts)]
-        for start, end in pairwise(_even_edges(starts[-1], tasks))
+        for start, end in pairwise(even_edges(0, starts[-1], tasks))
     ]
 
 

@@ -57,12 +57,18 @@ class Reading:
             raise EtlError(f"{partition.pieces[0].file.origin}: has other rows than its footer said; did it change?")
 
 
+def even_edges(start: int, end: int, parts: int) -> list[int]:
+    """Of parts whose sizes differ by at most one, the larger first."""
+    size, larger = divmod(end - start, parts)
+    return [start + i * size + min(i, larger) for i in range(parts + 1)]
+
+
 def natural_edges(dataset: Dataset, rows: int, most_cuts: int) -> list[int]:
     """Edges about `rows` apart. Reading into a row group decodes its start, so each is cut few times if at all."""
     edges, at = [0], 0
     for length in (length for file in dataset.files for length in file.row_groups if length):
         cuts = min(max(round(length / rows), 1), most_cuts)
-        for start, end in pairwise(at + length * i // cuts for i in range(cuts + 1)):
+        for start, end in pairwise(even_edges(at, at + length, cuts)):
             if start > edges[-1] and (start + end) / 2 - edges[-1] > rows:
                 edges.append(start)
         at += length

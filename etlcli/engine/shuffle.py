@@ -12,6 +12,7 @@ import pyarrow as pa
 from etlcli.backends.arrow import from_arrow, from_numpy
 from etlcli.backends.column import Array
 from etlcli.engine.engine import Engine
+from etlcli.engine.partitions import even_edges
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE, SpillReader, discard, spilling
 from etlcli.store.workspace import Workspace
 
@@ -84,7 +85,7 @@ def _bucket_bytes(workspace: Workspace) -> int:
 
 
 def _cut(start: int, end: int, parts: int) -> list[int]:
-    return sorted({start + (end - start) * i // max(parts, 1) for i in range(parts + 1)})
+    return sorted(set(even_edges(start, end, max(parts, 1))))
 
 
 def _places(batch: pa.RecordBatch) -> Array:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +13,7 @@ from etlcli.backends.column import Batch, Column
 from etlcli.backends.files import DELTA_ENCODED
 from etlcli.engine import lookups, shuffle
 from etlcli.engine.engine import Engine
+from etlcli.engine.layout import Layout, choose_layout, task_edges
 from etlcli.engine.lookups import KeptRun, Known, Pass
 from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.errors import EtlError
@@ -25,11 +24,6 @@ from etlcli.io.parquet_output import OutputOptions, Part, Sink
 from etlcli.ops.base import Feature
 from etlcli.progress import Advance
 from etlcli.store import files
-from etlcli.store.spill import MOST_SHARDS_AT_ONCE
-
-_TASKS_PER_THREAD = 4
-"""More and smaller tasks leave fewer threads idle at the end."""
-_BATCHES_PER_TASK = 16
 
 
 @dataclass(frozen=True)
@@ -52,11 +46,6 @@ class _Transformer:
         return Batch(batch.rows, columns)
 
 
-class _Layout(NamedTuple):
-    read_edges: list[int]
-    tasks: list[list[int]]  # for each task that writes, the rows of each of its files
-
-
 def transform_pass(
     engine: Engine,
     outputs: Sequence[Feature],
@@ -71,8 +60,8 @@ def transform_pass(
     if 2 * min(options.row_group_rows or 0, engine.dataset.rows) * row_bytes > engine.workspace.table_bytes:
         most = engine.workspace.table_bytes // (2 * row_bytes)
         raise EtlError(f"there is memory for row groups of {most:,} rows; lower --row-group-rows or --workers")
-    layout = _Layout(
-        *journal.decided("transform layout", lambda: _layout(engine, options, engine.best_batch_rows(columns)))
+    layout = Layout(
+        *journal.decided("transform layout", lambda: choose_layout(engine, options, engine.best_batch_rows(columns)))
     )
     partitions = partitions_at(engine.dataset, layout.read_edges)
     numbers = iter(range(sum(map(len, layout.tasks))))
@@ -90,7 +79,7 @@ def transform_pass(
             if not options.shuffle:
                 written = _write_in_order(engine, reader, outputs, partitions, sink, tasks)
             else:
-                order = shuffle.plan(engine, options.seed, _edges(layout.tasks), row_bytes)
+                order = shuffle.plan(engine, options.seed, task_edges(layout.tasks), row_bytes)
                 spilled = _scatter_all(engine, reader, outputs, partitions, schema, order)
                 stack.close()  # The vocabularies have done their part.
                 written = _write_shuffled_all(engine, order, spilled, sink, tasks)
@@ -140,41 +129,6 @@ def _write_shuffled_all(
             write = partial(_write_shuffled, sink, parts, order, spilled, rows, stage.advance)
             writes.append(stage.add_once(engine.draft.journal, ["write", parts[0].number], len(rows), write))
         return stage.compute(writes)
-
-
-def _edges(tasks: list[list[int]]) -> list[int]:
-    return list(accumulate(map(sum, tasks), initial=0))
-
-
-def _layout(engine: Engine, options: OutputOptions, batch_rows: int) -> _Layout:
-    rows, most_rows = engine.dataset.rows, _BATCHES_PER_TASK * max(batch_rows, options.row_group_rows or 0)
-    edges = engine.edges(_TASKS_PER_THREAD * engine.threads, most_rows)
-    if options.files == "per-input":
-        sizes = engine.dataset.rows_per_input
-    elif options.files:
-        sizes = _even(rows, options.files)
-    elif options.shuffle:
-        sizes = _even(rows, max(len(edges) - 1, rows // (2 * most_rows)))
-    else:
-        # A writer holds its footer in memory, so a task that must read a huge row group writes several files.
-        return _Layout(
-            edges, [_even(end - start, (end - start) // (2 * most_rows) + 1) for start, end in pairwise(edges)]
-        )
-    # Small files share a task, so that no row group is entered, and no shuffled row spilled, in too many places.
-    least = rows // min(max(len(edges) - 1, engine.threads), MOST_SHARDS_AT_ONCE if options.shuffle else rows + 1)
-    tasks: list[list[int]] = [[]]
-    held = 0
-    for size in sizes:
-        if held and size and held + size / 2 > least:
-            tasks.append([])
-            held = 0
-        tasks[-1].append(size)
-        held += size
-    return _Layout(edges if options.shuffle else _edges(tasks), tasks)
-
-
-def _even(rows: int, parts: int) -> list[int]:
-    return [rows // parts + (i < rows % parts) for i in range(parts)]
 
 
 def _write(sink: Sink, parts: list[Part], transformer: _Transformer, partition: Partition) -> list[str]:

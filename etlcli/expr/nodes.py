@@ -14,7 +14,7 @@ Number = int | float
 
 Function = Literal[
     "add", "subtract", "divide", "remainder", "maximum", "minimum", "abs", "log1p",
-    "equal", "greater", "less_equal", "isfinite", "where",
+    "equal", "less_equal", "isfinite", "where",
 ]  # fmt: skip
 """Named as in the array API standard."""
 
@@ -36,9 +36,6 @@ class Expr:
 
     def __mod__(self, other: "Expr | Number") -> "Expr":
         return call("remainder", self, other)
-
-    def __gt__(self, other: "Expr | Number") -> "Expr":
-        return call("greater", self, other)
 
     def __le__(self, other: "Expr | Number") -> "Expr":
         return call("less_equal", self, other)

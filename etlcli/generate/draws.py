@@ -33,10 +33,6 @@ def coin_flips(rng: np.random.Generator, logits: Array) -> Array:
     return (rng.random(len(logits), np.float32) * (1 + np.exp(-logits)) < 1).astype(np.int32)
 
 
-def numbers(values: Array, valid: Array | None = None) -> pa.Array:
-    return to_arrow(Column(values, valid), pa.from_numpy_dtype(values.dtype))
-
-
 def key_column(keys: Array, as_text: bool, valid: Array | None = None, lengths: Array | None = None) -> pa.Array:
     """Unsigned keys as signed integers or as hex strings; with `lengths`, in lists."""
     if as_text:

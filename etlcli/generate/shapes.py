@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from etlcli.backends.arrow import from_numpy
 from etlcli.backends.column import Array
 from etlcli.errors import EtlError
-from etlcli.generate.draws import coin_flips, effect, key_column, numbers, power_law, scrambled
+from etlcli.generate.draws import coin_flips, effect, key_column, power_law, scrambled
 
 CRITEO_TERABYTE_SIZES = [
     227605432, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 130229467, 3067956, 405282, 10,
@@ -66,7 +67,7 @@ class ClickLog(Shape):
         for i in range(self.dense):
             normal = rng.standard_normal(rows, np.float32)
             counts = np.exp(1 + i % 4 + 1.5 * normal).astype(np.int32) - 1
-            columns[f"I{i + 1}"] = numbers(counts, present(0.03 * (i % 13)))
+            columns[f"I{i + 1}"] = from_numpy(counts, present(0.03 * (i % 13)))
             scores += 0.6 * effect(np.arange(self.labels), i)[:, None] * normal
         for i, (size, longest) in enumerate(zip(self.slot_sizes, self.multi_hot, strict=True)):
             lengths = rng.integers(1, longest + 1, rows) if longest > 1 else None
@@ -77,7 +78,7 @@ class ClickLog(Shape):
                 scores[label] += effect(first_ranks, i + 100_003 * label)
         logits = scores * (3 / np.sqrt(self.dense + len(self.slot_sizes))) - 2.5
         return {
-            name: numbers(coin_flips(rng, row)) for name, row in zip(self._label_names, logits, strict=True)
+            name: from_numpy(coin_flips(rng, row)) for name, row in zip(self._label_names, logits, strict=True)
         } | columns
 
     def workflow(self) -> str:
@@ -123,9 +124,9 @@ class Ratings(Shape):
             "userId": self._keys(users, 0, self.USERS),
             "movieId": self._keys(movies, 1, self.MOVIES),
             "genres": pa.ListArray.from_arrays(offsets.astype(np.int32), genres),
-            "timestamp": numbers(_EPOCH + first_row + np.arange(rows)),
-            "rating": numbers(ratings),
-            "liked": numbers((ratings >= 4).astype(np.int32)),
+            "timestamp": from_numpy(_EPOCH + first_row + np.arange(rows)),
+            "rating": from_numpy(ratings),
+            "liked": from_numpy((ratings >= 4).astype(np.int32)),
         }
 
     def workflow(self) -> str:
@@ -157,11 +158,11 @@ class Sessions(Shape):
         sessions = (first_row + start).astype(np.uint64)
         return {
             "session_id": key_column(sessions, self.text_keys),
-            "time": numbers(_EPOCH + first_row + start + waited - waited[start]),
+            "time": from_numpy(_EPOCH + first_row + start + waited - waited[start]),
             "item_id": self._keys(items, 0, self.ITEMS),
             "category": self._keys(items // 8 % self.CATEGORIES, 1, self.CATEGORIES),
-            "price": numbers(np.round(np.exp(3 + 2 * effect(items, 2)), 2)),
-            "purchased": numbers(coin_flips(rng, 1.5 * effect(items, 3) - effect(items, 2) - 3)),
+            "price": from_numpy(np.round(np.exp(3 + 2 * effect(items, 2)), 2)),
+            "purchased": from_numpy(coin_flips(rng, 1.5 * effect(items, 3) - effect(items, 2) - 3)),
         }
 
     def workflow(self) -> str:

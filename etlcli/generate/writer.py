@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 import etlcli
 from etlcli.backends import host
+from etlcli.engine.partitions import even_edges
 from etlcli.engine.runner import Runner
 from etlcli.errors import EtlError
 from etlcli.generate.shapes import Shape
@@ -35,7 +36,7 @@ def write_data(
     file_count = file_count or -(-rows // _FILE_ROWS)
     if file_count > rows:
         raise EtlError(f"{rows:,} rows cannot fill {file_count:,} files")
-    edges = [rows * i // file_count for i in range(file_count + 1)]
+    edges = even_edges(0, rows, file_count)
 
     def build(draft: Draft) -> None:
         with Runner(progress).stage("generate", rows, workers or host.cores()) as stage:

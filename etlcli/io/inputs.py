@@ -72,15 +72,22 @@ class Input:
                 wide = pa.int64() if pa.types.is_integer(dtype) and dtype != pa.uint64() else dtype
                 self.declared.setdefault(name, dtypes.name_of(wide))
 
-    def sample(self, keys: Collection[str]) -> None:
-        """Give the undeclared columns of text files the types that their first rows suggest."""
-        if self.text:
-            self.text.infer_from_sample(self.declared, keys)
+    def sampled_fields(self, columns: Sequence[str], keys: Collection[str], certain: bool) -> list[Field]:
+        """`fields`, with the types that the first rows of text suggest. Only a string is `certain` not to widen."""
+        sampled = self.text.sampled(self.declared, keys) if self.text else {}
+
+        def typed(field: Field) -> Field:
+            type_name, reason = sampled.get(field.name, ("null", ""))
+            if not pa.types.is_null(field.type) or (certain and type_name != "string"):
+                return field
+            return Field(field.name, dtypes.from_name(type_name), type_reason=reason)
+
+        return list(map(typed, self.fields(columns)))
 
     def fields(self, columns: Sequence[str] = ()) -> list[Field]:
         """Every column. Those in `columns` must be in every file, in types that widen to one.
 
-        An undeclared column of a text file has the type `null` until `sample` or parsing has seen its values.
+        An undeclared column of a text file has the type `null` until parsing has seen its values.
         """
         needed = set(columns)
         reasons = {name: inferred.reason for name, inferred in self.text.inferred.items()} if self.text else {}

@@ -107,14 +107,16 @@ class TextInput:
     def parser(self, columns: Sequence[str], declared: Mapping[str, str], keys: Collection[str]) -> TextParser:
         return TextParser(columns, declared, keys, dict(self.inferred), self._null_values, self._decimal)
 
-    def infer_from_sample(self, declared: Mapping[str, str], keys: Collection[str]) -> None:
-        """A first idea of the types, from the top of the first file."""
+    def sampled(self, declared: Mapping[str, str], keys: Collection[str]) -> dict[str, Inferred]:
+        """A first idea of the undeclared types, from the top of the first file."""
+        inferred = {name: Inferred() for name in self.inferred if name not in declared}
         if file := next((file for file in self.files.values() if file.has_rows), None):
             parser, rows = self.parser(file.names, declared, keys), file.sample()
             for i, name in enumerate(file.names):
-                if name not in declared:
-                    text = pa.array([(fields[i] or None) if i < len(fields) else None for fields in rows], pa.string())
-                    parser.column(text, name, self.inferred, file, 0)
+                if name in inferred:
+                    text = [(row[i] or None) if i < len(row) <= len(file.names) else None for row in rows]
+                    parser.column(pa.array(text, pa.string()), name, inferred, file, 0)
+        return inferred
 
     def stale(self, parsed: Mapping[str, ParsedFile]) -> list[str]:
         """Take in what the files showed. Returns those that must be parsed again, as a column has since widened."""

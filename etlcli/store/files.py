@@ -1,6 +1,7 @@
 """Files by path or fsspec URL. A failed call to a store is tried again."""
 
 import os
+import re
 import tempfile
 import time
 import uuid
@@ -9,7 +10,6 @@ from contextlib import contextmanager, suppress
 from glob import iglob
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -22,6 +22,7 @@ PARTIAL_SUFFIX = ".etl-partial"
 
 _RETRY_SECONDS = (0.5, 2.0, 5.0)
 _FINAL_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
+_SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|\?[^/]*=")  # A password may hold a slash, as AWS's do.
 _LOCAL = LocalFileSystem()
 
 
@@ -41,13 +42,10 @@ def checked(path: str) -> str:
     path = path.removeprefix("file://")
     if not is_remote(path):
         return path
-    for link in path.split("::"):
-        url = urlsplit(link)
-        if ":" in url.netloc.rpartition("@")[0] or "=" in url.query:
-            raise EtlError(
-                f"a {url.scheme}:// URL holds a password or a query; give credentials in the environment or in "
-                "fsspec's configuration instead"
-            )
+    if _SECRET.search(path):
+        raise EtlError(
+            "a URL holds a password or a query; give credentials in the environment or in fsspec's configuration"
+        )
     return path.rstrip("/")
 
 

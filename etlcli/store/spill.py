@@ -56,6 +56,8 @@ class SpillWriter:
             self._held_bytes += batch.nbytes + shards.nbytes
             if 2 * self._held_bytes >= self._workspace.batch_bytes:
                 self._flush()
+            else:  # Copies, since a small slice would keep the whole of a large array alive, uncounted.
+                self._held[-1] = (pa.concat_batches([batch]), shards.copy())
 
     def add_grouped(self, batch: pa.RecordBatch, groups: Groups) -> None:
         """For a large batch that is in the order of `groups` already. It is written at once."""

@@ -35,8 +35,7 @@ def plan(graph: Graph, inputs: Sequence[str]) -> Plan:
     """The types of undeclared text columns are those of the first rows."""
     source = _open(graph, inputs)
     first = make_plan(graph, source.fields(), {})
-    source.sample(first.key_columns())
-    return make_plan(graph, source.fields(first.input_columns()), {})
+    return make_plan(graph, source.sampled_fields(first.input_columns(), first.key_columns(), certain=False), {})
 
 
 def fit(
@@ -47,7 +46,8 @@ def fit(
         source = _open(graph, inputs)
         first = make_plan(graph, source.fields(), {})
         columns = first.input_columns()
-        source.fields(columns)  # Files that disagree are refused before any work.
+        # Files that disagree, and text where an op needs a number, are refused before any work.
+        make_plan(graph, source.sampled_fields(columns, first.key_columns(), certain=True), {})
         if options:
             options.check([field for field, _ in first.outputs])
 
