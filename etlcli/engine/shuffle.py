@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import shake_128
 from itertools import pairwise
 
@@ -94,8 +94,7 @@ def _places(batch: pa.RecordBatch) -> Array:
 
 def _spill(workspace: Workspace, batches: Iterable[pa.RecordBatch], edges: list[int]) -> list[str]:
     bounds = np.array(edges[1:])
-    # No table is in use, so its memory buffers rows: that makes the pieces of each bucket fewer and larger.
-    with spilling(replace(workspace, batch_bytes=_bucket_bytes(workspace) * 2)) as writer:
+    with spilling(workspace) as writer:
         for batch in batches:
             writer.add(batch, np.searchsorted(bounds, _places(batch), "right"))
     return writer.paths
