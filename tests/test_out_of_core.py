@@ -11,10 +11,11 @@ import pytest
 from helpers import Job, Refused, etl, memory_for, one_node
 
 from etlcli.backends import host
-from etlcli.engine import fit
+from etlcli.engine import fit, hot_keys
 from etlcli.stats import counts
 from etlcli.store import spill
 from etlcli.store.workspace import Workspace
+from etlcli.workflow.fitted import load_fitted
 
 SPELLINGS = {
     "integers": lambda n: n * 2**33 - 2**50,
@@ -144,3 +145,12 @@ def test_rows_waiting_to_be_spilled_do_not_hold_on_to_their_source(tmp_path):
         assert alive() is None
     [batch] = spill.SpillReader(writer.paths).read(range(1, 3), 10**6)
     assert batch["x"].to_pylist() == [9998, 9999]
+
+
+def test_hot_keys_left_by_a_killed_run_are_not_taken_for_another_size(tmp_path):
+    """A cluster's workers outlive their client, and a resumed run may have room for more keys."""
+    fitted = Job(tmp_path, "cpu").fit(one_node("Categorify"), list(range(10)))
+    vocabulary = load_fitted(str(fitted)).manifest.statistics["n/0/x"]
+    workspace = Workspace("cpu", str(tmp_path), str(fitted), batch_bytes=10**6, table_bytes=10**6)
+    assert [hot_keys.hot_index(workspace, vocabulary, size).size for size in (3, 8, 2)] == [3, 8, 2]
+    hot_keys.forget(workspace.spill)

@@ -37,8 +37,8 @@ class Engine:
         self.threads = self.budget.threads
         self.workspace = Workspace(device, draft.spill, fitted, self.budget.batch_bytes, self.budget.table_bytes)
 
-    def stage(self, name: str, rows: int | None = None) -> AbstractContextManager[Stage]:
-        return self.runner.stage(name, self.dataset.rows if rows is None else rows, self.threads, self.workspace.device)
+    def stage(self, name: str) -> AbstractContextManager[Stage]:
+        return self.runner.stage(name, self.dataset.rows, self.threads, self.workspace.device)
 
     def row_bytes(self, columns: Collection[str]) -> int:
         return sum(self._widths[name] for name in columns)

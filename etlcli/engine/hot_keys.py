@@ -19,7 +19,7 @@ class _Slot:
         self.index: KeyIndex | None = None
 
 
-_LOADED: dict[tuple[str, str], _Slot] = {}
+_LOADED: dict[tuple[str, str, int], _Slot] = {}
 
 
 def hot_sizes(vocabularies: Iterable[Vocabulary], room: int) -> dict[str, int]:
@@ -39,7 +39,8 @@ def hot_sizes(vocabularies: Iterable[Vocabulary], room: int) -> dict[str, int]:
 
 def hot_index(workspace: Workspace, vocabulary: Vocabulary, size: int) -> KeyIndex:
     """A read-only cache: a worker that lacks an entry makes the same one."""
-    slot = _LOADED.setdefault((workspace.spill, vocabulary.file), _Slot())
+    # A worker outlives a killed client, and the resumed run may hold another number of keys.
+    slot = _LOADED.setdefault((workspace.spill, vocabulary.file, size), _Slot())
     with slot.lock:
         if slot.index is None:
             backend = workspace.backend
