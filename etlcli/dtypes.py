@@ -20,6 +20,17 @@ def is_text(dtype: pa.DataType) -> bool:
     return pa.types.is_string(dtype) or pa.types.is_binary(dtype)
 
 
+def is_time(dtype: pa.DataType) -> bool:
+    return pa.types.is_timestamp(dtype) or pa.types.is_date32(dtype)
+
+
+def key_kind(dtype: pa.DataType) -> str:
+    """Keys of one kind can be compared exactly."""
+    if pa.types.is_integer(dtype):
+        return "integer"
+    return "float" if pa.types.is_floating(dtype) else "text" if is_text(dtype) else str(dtype)
+
+
 def element(dtype: pa.DataType) -> pa.DataType:
     """The type of a list's elements, or of a plain column's values."""
     return dtype.value_type if pa.types.is_list(dtype) else dtype
@@ -32,8 +43,7 @@ def with_element(dtype: pa.DataType, new: pa.DataType) -> pa.DataType:
 def is_computable(dtype: pa.DataType) -> bool:
     """Whether ops can work on this type. Every other type can only be passed through."""
     dtype = element(dtype)
-    others = (pa.types.is_boolean, pa.types.is_timestamp, pa.types.is_date32, pa.types.is_null)
-    return is_number(dtype) or is_text(dtype) or any(test(dtype) for test in others)
+    return any(test(dtype) for test in (is_number, is_text, is_time, pa.types.is_boolean, pa.types.is_null))
 
 
 def storage(dtype: pa.DataType) -> np.dtype:
@@ -75,6 +85,11 @@ def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and a.tz == b.tz:
         return max(a, b, key=lambda dtype: ["s", "ms", "us", "ns"].index(dtype.unit))
     return pa.binary() if is_text(a) and is_text(b) else None
+
+
+def shared_key_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    """As `widen`, but only within one kind."""
+    return widen(a, b) if pa.null() in (a, b) or key_kind(a) == key_kind(b) else None
 
 
 def name_of(dtype: pa.DataType) -> str:

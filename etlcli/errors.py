@@ -9,11 +9,15 @@ class EtlError(Exception):
 
 
 class RowError(EtlError):
-    """A bad value, found where only its position in the batch is known."""
+    """A bad value, found where only the number of its row in the input is known."""
 
     def __init__(self, message: str, row: int) -> None:
         super().__init__(message, row)
         self.message, self.row = message, row
+
+
+class BadValue(RowError):
+    """The same, where `row` is only a place in the columns that a function was given."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

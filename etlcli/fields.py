@@ -1,8 +1,9 @@
 """What is known about a column before any row is read."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,8 +18,10 @@ class Tag(StrEnum):
     CONTINUOUS = "continuous"
     EMBEDDING = "embedding"
     ID = "id"
+    ITEM = "item"
     LIST = "list"
     TARGET = "target"
+    USER = "user"
 
 
 _COMPOUND_TAGS = {"user_id", "item_id", "session_id", "text_tokenized"}
@@ -30,6 +33,14 @@ def expand_tag(tag: str) -> list[str]:
     return tag.split("_") if tag in _COMPOUND_TAGS else [str(tag)]
 
 
+class Lengths(NamedTuple):
+    """Bounds on the lengths of a column's lists."""
+
+    min: int = 0
+    max: int | None = None
+    padded: bool = False
+
+
 @dataclass(frozen=True)
 class Field:
     name: str
@@ -38,15 +49,25 @@ class Field:
     tags: tuple[str, ...] = ()
     cardinality: int | None = None  # for ids: one more than the largest possible
     vocabulary: str | None = None  # columns with the same vocabulary can share an embedding table
+    id_offset: int = 0  # added to the vocabulary's ids, where several share one range
     type_reason: str = ""  # why a column of a text file was given its type
+    lengths: Lengths = field(default_factory=Lengths)
+    properties: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def element(self) -> pa.DataType:
         return dtypes.element(self.type)
 
     @property
+    def is_list(self) -> bool:
+        return pa.types.is_list(self.type)
+
+    @property
     def is_slot(self) -> bool:
         return self.cardinality is not None and Tag.CATEGORICAL in self.tags and Tag.TARGET not in self.tags
+
+    def as_arrow(self, metadata: Mapping[bytes, bytes] | None = None) -> pa.Field:
+        return pa.field(self.name, self.type, self.nullable or pa.types.is_null(self.type), metadata)
 
     def described(self) -> str:
         return f'"{self.name}" is {dtypes.name_of(self.type)}' + (f" ({self.type_reason})" if self.type_reason else "")
@@ -57,10 +78,26 @@ class Field:
             raise EtlError(f"needs a number, but {self.described()}")
         return self
 
+    def require_computable(self) -> "Field":
+        if not dtypes.is_computable(self.type):
+            raise EtlError(f"takes numbers, text, times and lists of those, but {self.described()}")
+        return self
+
+    def require_single(self) -> "Field":
+        if self.is_list:
+            raise EtlError(f"needs one value a row, but {self.described()}")
+        return self.require_computable()
+
+    def renamed(self, name: str) -> "Field":
+        return replace(self, name=name)
+
+    def untagged(self, *tags: str) -> "Field":
+        return replace(self, tags=tuple(tag for tag in self.tags if tag not in tags))
+
     def with_element(self, element: pa.DataType) -> "Field":
         """The field with new values, which are no longer ids."""
         new_type = dtypes.with_element(self.type, element)
-        return replace(self, type=new_type, cardinality=None, vocabulary=None, type_reason="")
+        return replace(self, type=new_type, cardinality=None, vocabulary=None, id_offset=0, type_reason="")
 
     def as_ids(self, dtype: str, cardinality: int | None) -> "Field":
         ids = self.with_element(dtypes.from_name(dtype)).tagged([Tag.CATEGORICAL])

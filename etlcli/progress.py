@@ -8,6 +8,11 @@ Advance = Callable[[float], None]
 """Called from any thread with the rows just finished."""
 
 
+def advance_by(advance: Advance, rows: float, steps: float) -> None:
+    """With the first two given, an `Advance` that counts in steps of that many rows."""
+    advance(rows * steps)
+
+
 class Counter(NamedTuple):
     advance: Advance
     skip: Advance  # for rows that an earlier run finished, which must not count towards the rate
@@ -22,3 +27,7 @@ class Progress:
 
     def note(self, message: str) -> None:
         pass
+
+    def warn(self, message: str) -> None:
+        """A note that a user of the Python API must see too."""
+        self.note(message)

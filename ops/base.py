@@ -1,18 +1,27 @@
-"""The kinds of op. An op's fields are its parameters: they drive validation and the JSON Schema."""
+"""The kinds of op. An op's fields are its parameters: they drive validation, the JSON Schema and the reference."""
 
 from abc import abstractmethod
-from typing import Any, Generic, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Protocol, dataclass_transform
 
-import numpy as np
-import pyarrow as pa
 import pydantic
 from pydantic import BaseModel, ConfigDict
 
-from etlcli import dtypes
-from etlcli.errors import EtlError
-from etlcli.expr.nodes import Expr, Number, Unfitted
+from etlcli.errors import EtlError, suggestion
+from etlcli.expr.nodes import Expr, Grouping, Picked, Rows, Take, Unfitted
+from etlcli.expr.values import Checks, Value
 from etlcli.fields import Field
 from etlcli.stats.base import FitT, Statistic
+from etlcli.validation import explained
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+
+    from etlcli.ops.chain import Node, Selection
+else:
+    ModelMetaclass = type(BaseModel)
+
+Role = Literal["train", "eval", "serve"]
 
 
 class Feature(NamedTuple):
@@ -21,26 +30,140 @@ class Feature(NamedTuple):
     field: Field
     expr: Expr
 
+    @property
+    def value(self) -> Value:
+        return Value(self.field.type, self.expr)
+
 
 Group = list[Feature]
 """Columns that the workflow nested in one list. Any other column is a group of one."""
 
 
-class Learner(Protocol):
-    def __call__(self, name: str, statistic: Statistic[FitT], inputs: list[Feature]) -> FitT | Unfitted:
-        """The statistic of the inputs' pooled values, or a stand-in until it has been learnt."""
+class SideTable(NamedTuple):
+    name: str
+    rows: Rows
+    columns: Mapping[str, Feature]
+
+    def column(self, name: str) -> Feature:
+        if name not in self.columns:
+            raise EtlError(f'finds no column "{name}" in the table "{self.name}"; {suggestion(name, self.columns)}')
+        return self.columns[name]
 
 
-def parameter(description: str, default: Any = ...) -> Any:
-    return pydantic.Field(default, description=description)
+class Context(Protocol):
+    """What an op may ask of the planner."""
+
+    role: Role
+    is_fit_input: bool
+    """Whether the rows are all those of the fit, and no others."""
+    rows: Rows
+    name: str
+    """Of this use of the op, the same in every plan."""
+    subject: str
+    """Its place and kind, to put before an error."""
+
+    def column(self, name: str, any_case: bool = False) -> Feature:
+        """From the previous op's result, or else from the nearest node before it that has the name."""
+
+    def table(self, name: str) -> SideTable: ...
+
+    def position(self) -> Expr:
+        """Each row's place in the input of the fit, or in this input if it was not part of that."""
+
+    def learn(
+        self,
+        name: str,
+        statistic: Statistic[FitT],
+        inputs: Sequence[Feature],
+        scope: Literal["op", "workflow", "table"] = "op",
+    ) -> FitT | Unfitted:
+        """The statistic of the inputs, or a stand-in until it has been learnt.
+
+        In the scope `workflow`, all ops that give the name pool their inputs. In `table`, `--table` learns it anew.
+        """
+
+    def move_to(self, rows: Picked | Grouping) -> None:
+        """The op's result, and all that follows, is of these rows."""
+
+    def use_as_target(self, feature: Feature) -> None: ...
+
+    def guard(self, check: Callable[[Sequence[Feature], Sequence[Expr]], None]) -> None:
+        """Calls `check` with the workflow's outputs and targets, once they are known. It may raise EtlError."""
 
 
-class Op(BaseModel):
+class Example(NamedTuple):
+    """For the reference, and run as a test. Columns are given as lists."""
+
+    settings: str
+    given: Mapping[str, Sequence[Any]]
+    gives: Mapping[str, Sequence[Any]]
+    columns: str = ""  # the node's
+    table: Mapping[str, Sequence[Any]] | None = None  # the side table `t`
+
+
+def parameter(description: str, default: Any = ..., **options: Any) -> Any:
+    return pydantic.Field(default, description=description, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(pydantic.Field,))
+class _OpClass(ModelMetaclass):
+    """For Python: settings may come by position, as in NVTabular, and the class stands for the op without any."""
+
+    def __call__(cls, *values: Any, **settings: Any) -> Any:
+        names = [name for name in cls.model_fields if name != "when"]  # type: ignore[attr-defined]
+        if len(values) > len(names) or set(names[: len(values)]) & set(settings):
+            raise EtlError(f"{cls.__name__} takes {', '.join(names) or 'no settings'}, each at most once")
+        settings |= dict(zip(names, values, strict=False))
+        settings = {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+        try:
+            return super().__call__(**settings)
+        except pydantic.ValidationError as error:
+            raise EtlError(explained(error, cls, settings, cls.__name__)[1]) from None  # type: ignore[arg-type]
+
+    def __rrshift__(cls, columns: "Selection") -> "Node":
+        return cls().__rrshift__(columns)
+
+
+class Op(BaseModel, metaclass=_OpClass):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
+    when: list[Role] | None = pydantic.Field(
+        default=None,
+        kw_only=True,
+        min_length=1,
+        description="The roles of the rows that it applies to; all by default.",
+    )
+
+    example: ClassVar[Example | None] = None
+
     @abstractmethod
-    def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
+    def apply(self, groups: list[Group], context: Context) -> list[Group]:
         """Raises EtlError, worded to follow the op's name, for columns that it cannot take."""
+
+    @property
+    def tells_train_from_eval(self) -> bool:
+        return self.when is not None and ("train" in self.when) != ("eval" in self.when)
+
+    @property
+    def drops_rows(self) -> bool:
+        return False
+
+    @property
+    def tables(self) -> list[str]:
+        """The side tables that it names."""
+        return []
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(type(self).__name__)
+
+    def checks_of(self, field: Field) -> Checks:
+        return Checks(f'{type(self).__name__} of "{field.name}"')
+
+    def __rrshift__(self, columns: "Selection") -> "Node":
+        from etlcli.ops.chain import as_node
+
+        return as_node(columns) >> self
 
 
 class ColumnOp(Op):
@@ -52,10 +175,8 @@ class ColumnOp(Op):
     @abstractmethod
     def expression(self, x: Expr, field: Field) -> Expr: ...
 
-    def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
-        return [
-            [Feature(self.output_field(field), self.expression(x, field)) for field, x in group] for group in groups
-        ]
+    def apply(self, groups: list[Group], context: Context) -> list[Group]:
+        return each(groups, lambda field, x: Feature(self.output_field(field), self.expression(x, field)))
 
 
 class FittedOp(Op, Generic[FitT]):
@@ -65,45 +186,39 @@ class FittedOp(Op, Generic[FitT]):
     def output_field(self, field: Field) -> Field: ...
 
     @abstractmethod
-    def statistic(self) -> Statistic[FitT]: ...
+    def statistic(self, field: Field) -> Statistic[FitT]: ...
 
     @abstractmethod
     def expression(self, x: Expr, field: Field, fit: FitT) -> Expr: ...
 
-    def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
-        def rewritten(feature: Feature) -> Feature:
-            field, x = feature
+    def apply(self, groups: list[Group], context: Context) -> list[Group]:
+        def rewritten(field: Field, x: Expr) -> Feature:
             output = self.output_field(field)
-            fit = learn(field.name, self.statistic(), [feature])
-            return Feature(output, fit if isinstance(fit, Unfitted) else self.expression(x, field, fit))
+            fit = context.learn(field.name, self.statistic(field), [Feature(field, x)])
+            try:
+                return Feature(output, fit.of(x) if isinstance(fit, Unfitted) else self.expression(x, field, fit))
+            except EtlError as error:
+                raise EtlError(f'of "{field.name}" {error}') from None
 
-        return [[rewritten(feature) for feature in group] for group in groups]
-
-
-def type_holding(field: Field, constants: list[Number]) -> pa.DataType:
-    """The column's own numeric type if the constants fit in it, or else the 64-bit one that holds them all."""
-    element = field.require_numeric().element
-    if pa.types.is_floating(element):
-        largest = float(np.finfo(dtypes.storage(element)).max)
-        return element if all(abs(constant) <= largest for constant in constants) else pa.float64()
-    if any(constant != int(constant) for constant in constants):
-        return pa.float64()
-    if pa.types.is_boolean(element) and set(constants) <= {0, 1}:
-        return element
-    candidates = [element] if pa.types.is_integer(element) else []
-    for candidate in candidates + ([] if element == pa.uint64() else [pa.int64()]):
-        limits = np.iinfo(dtypes.storage(candidate))
-        if all(limits.min <= constant <= limits.max for constant in constants):
-            return candidate
-    raise EtlError(f"cannot put {' or '.join(map(str, constants))} in an integer column: {field.described()}")
+        return each(groups, rewritten)
 
 
-def widened(x: Expr, field: Field, dtype: pa.DataType) -> Expr:
-    """No cast when the type stays, since it would narrow a float32 field that is computed as float64."""
-    return x if dtype == field.element else x.cast(dtypes.storage(dtype))
+def each(groups: list[Group], rewrite: Callable[[Field, Expr], Feature]) -> list[Group]:
+    return [[rewrite(*feature) for feature in group] for group in groups]
 
 
-def constant_of(dtype: pa.DataType, constant: Number) -> Number:
-    if pa.types.is_floating(dtype):
-        return float(constant)
-    return bool(constant) if pa.types.is_boolean(dtype) else int(constant)
+def features_in(groups: list[Group]) -> list[Feature]:
+    """Each column once, though it may be in several groups."""
+    return list({feature.field.name: feature for group in groups for feature in group}.values())
+
+
+def picked(groups: list[Group], context: Context, rows: Picked) -> list[Group]:
+    """Moves on to those rows."""
+    context.move_to(rows)
+    return each(groups, lambda field, x: Feature(field, Take(x, rows)))
+
+
+def pending(fits: Sequence[object], needs: Sequence[Expr]) -> Unfitted | None:
+    """If any of the statistics is yet to be learnt: a stand-in for a result of them and of `needs`."""
+    waiting = [fit for fit in fits if isinstance(fit, Unfitted)]
+    return waiting[0].of(*waiting[1:], *needs) if waiting else None

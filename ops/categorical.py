@@ -1,32 +1,33 @@
-"""Ops that turn keys into ids."""
+"""Ops that turn keys into ids by a vocabulary."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Annotated, Literal
+from itertools import accumulate
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pydantic
 
 from etlcli import dtypes
-from etlcli.errors import EtlError, suggestion
-from etlcli.expr.nodes import Coalesce, Expr, Hash, Lookup, Unfitted, call
-from etlcli.fields import Field
-from etlcli.ops.base import ColumnOp, Feature, Group, Learner, Op, parameter
+from etlcli.errors import EtlError
+from etlcli.expr.nodes import Coalesce, Expr, Lookup, Unfitted, call
+from etlcli.ops.base import Context, Example, Feature, Group, Op, parameter, pending
+from etlcli.ops.hashing import FIRST_UNKNOWN_ID, MISSING_ID, bucket_of
+from etlcli.ops.keys import as_one_key, exact, key_columns, require_comparable, require_hashable
+from etlcli.ops.settings import AsTypeName, Buckets, TableName, require_known
+from etlcli.ops.summary import Summary, with_keys
 from etlcli.stats.counts import Counts
-from etlcli.stats.vocabulary import Vocabulary
-
-MISSING_ID = 1
-FIRST_UNKNOWN_ID = 2
+from etlcli.stats.key_file import KeyFile
 
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
-_Buckets = Annotated[int, pydantic.Field(ge=1, le=2**31 - 3)]
+_IdType = Annotated[Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"], AsTypeName]
 
 
 class Categorify(Op):
     """Give each key an id: 0 padding, 1 missing, 2.. out of vocabulary, then by falling count and rising value.
 
-    The columns of a group share one vocabulary. Lists are encoded by element, and a missing list becomes empty.
+    Keys can be integers, strings of any length, floats, booleans, dates or timestamps, and are compared exactly.
+    Strings rise by their bytes. Lists are encoded by element, and a missing list becomes empty.
     """
 
     freq_threshold: _Count | dict[str, _Count] = parameter(
@@ -35,121 +36,129 @@ class Categorify(Op):
     max_size: _Count | dict[str, _Count] = parameter(
         "The most ids, the reserved ones included; 0 for no limit. It excludes freq_threshold.", 0
     )
-    num_buckets: _Buckets | dict[str, _Buckets] | None = parameter(
-        "Spread out-of-vocabulary keys over this many ids, by their hash.", None
+    num_buckets: Buckets | dict[str, Buckets] | None = parameter(
+        "Spread out-of-vocabulary keys over this many ids, as 2 + hash mod num_buckets.", None
     )
-    encode_type: Literal["joint"] = parameter("How a group is encoded.", "joint")
+    encode_type: Literal["joint", "combo"] = parameter(
+        "`joint`: a group's columns share one vocabulary. `combo`: they become one column, with an id for each "
+        "combination, which is missing only if every member is.",
+        "joint",
+    )
     name_sep: str = parameter("Joins a group's column names into the name of its vocabulary.", "_")
-    dtype: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = parameter(
-        "The type of the ids. A vocabulary too large for it is an error.", "int32"
+    dtype: _IdType = parameter("The type of the ids. A vocabulary too large for it is an error.", "int32")
+    vocabs: dict[str, TableName] | None = parameter(
+        "For a column or group, a side table that lists its keys in id order. They are in the table's columns of the "
+        "same names, or in its only column.",
+        None,
+    )
+    single_table: bool = parameter(
+        "Lay the vocabularies end to end in one id range. Each keeps reserved ids of its own.", False
+    )
+    vocabulary: str | None = parameter(
+        "A name for one vocabulary of all the columns. Every Categorify that gives the name counts into it.", None
     )
 
-    def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
-        names = [name for group in groups for name in self._names(group)]
-        for setting in ("freq_threshold", "max_size", "num_buckets"):
-            _require_known_columns(setting, getattr(self, setting), names)
-        return [self._encoded(group, learn) for group in groups]
+    example = Example("", {"x": ["b", "a", "b", None, "c"]}, {"x": [3, 4, 3, 1, 5]})
 
-    def _encoded(self, group: Group, learn: Learner) -> Group:
-        name, buckets = self._names(group)[0], self._setting("num_buckets", group) or 1
-        statistic = self._statistic(group, buckets)
-        # Keys are told apart as the field's type has them, whatever precision they were computed in.
-        keys = [Feature(field, x.cast("float32") if field.element == pa.float32() else x) for field, x in group]
-        fit = learn(name, statistic, keys)
+    @property
+    def tables(self) -> list[str]:
+        return list((self.vocabs or {}).values())
+
+    def apply(self, groups: list[Group], context: Context) -> list[Group]:
+        names = [name for group in groups for name in self._names(group)]
+        for setting in ("freq_threshold", "max_size", "num_buckets", "vocabs"):
+            require_known(setting, getattr(self, setting), names)
+        fitted = [self._fitted(group, context) for group in groups]
+        if not self.single_table:
+            return [self._encoded(*each) for each in fitted]
+        if waiting := pending([fit for _, fit in fitted], []):
+            return [self._encoded(keys, waiting.of(*waiting.inputs)) for keys, _ in fitted]
+        sizes = {fit.file: fit.first_id + fit.size for _, fit in fitted if not isinstance(fit, Unfitted)}
+        *starts, total = accumulate(sizes.values(), initial=0)
+        offsets = dict(zip(sizes, starts, strict=True))
+        return [self._encoded(keys, fit, offsets[getattr(fit, "file", "")], total) for keys, fit in fitted]
+
+    def _fitted(self, group: Group, context: Context) -> tuple[Group, KeyFile | Unfitted]:
+        """The keys to look up, and their vocabulary."""
+        name, first_id = self._names(group)[0], FIRST_UNKNOWN_ID + (self._setting("num_buckets", group) or 1)
+        combined = self.encode_type == "combo" and len(group) > 1
+        keys = [as_one_key(key_columns(group), name)] if combined else list(map(exact, group))
+        if first_id > FIRST_UNKNOWN_ID + 1:
+            for field, _ in keys:
+                require_hashable(field)
+        statistic = self._statistic(group, _shared_key_type(keys), first_id)
+        if (table := self._setting("vocabs", group)) is not None:
+            if statistic.min_count or statistic.most_keys is not None or self.vocabulary:
+                raise EtlError(f'has vocabs for "{name}", which excludes freq_threshold, max_size and vocabulary')
+            return keys, self._supplied(table, group, combined, first_id, context)
+        fit = context.learn(self.vocabulary or name, statistic, keys, "workflow" if self.vocabulary else "op")
+        if not isinstance(fit, Unfitted) and fit.size:
+            kinds = {dtypes.key_kind(dtypes.from_name(fit.key_type)), "null"}
+            if dtypes.key_kind(statistic.key_type) not in kinds:
+                raise EtlError(f"was fitted on {fit.key_type} keys, but {keys[0].field.described()}")
+        return keys, fit
+
+    def _supplied(self, name: str, group: Group, combined: bool, first_id: int, context: Context) -> KeyFile | Unfitted:
+        table, names = context.table(name), self._names(group)
+        if combined:
+            members = list(map(table.column, names[1:]))
+        else:
+            found = [name for name in names if name in table.columns] or list(table.columns)[: len(table.columns) == 1]
+            members = [table.column((found or names)[0])]
+        for i, (field, _) in enumerate(group):
+            require_comparable(field, members[i if combined else 0].field, f'in the table "{table.name}"')
+        rows, there = with_keys(table.rows, members := key_columns(members))
+        summary = Summary(context, names[0], rows, list(map(there, members)), whole_groups=True)
+        field, key = summary.keys[0]
+        problem = f'finds the key {{value}} twice in the vocabulary of "{names[0]}"'
+        summary.keys[0] = Feature(field, self.checks.require(key, summary.size() <= 1, key, problem))
+        return summary.stored({}, first_id=first_id)
+
+    def _encoded(self, keys: Group, fit: KeyFile | Unfitted, offset: int = 0, total: int = 0) -> Group:
         if isinstance(fit, Unfitted):
-            return [Feature(field.as_ids(self.dtype, None), fit) for field, _ in group]
-        cardinality = fit.first_id + fit.size
+            return [Feature(field.as_ids(self.dtype, None), fit.of(*fit.inputs, x)) for field, x in keys]
+        cardinality, name = total or fit.first_id + fit.size, keys[0].field.name
         if cardinality - 1 > min(np.iinfo(self.dtype).max, 2**31 - 1):
             raise EtlError(f'needs {cardinality:,} ids for "{name}", too many for {self.dtype}; set max_size or dtype')
-        if _key_kind(statistic.key_type) != _key_kind(dtypes.from_name(fit.key_type)) and fit.size:
-            raise EtlError(f"was fitted on {fit.key_type} keys, but {group[0].field.described()}")
         return [
-            Feature(replace(field.as_ids(self.dtype, cardinality), vocabulary=fit.file), self._ids(x, fit, buckets))
+            Feature(
+                replace(field.as_ids(self.dtype, cardinality), vocabulary=fit.file, id_offset=offset),
+                self._ids(x, fit, offset),
+            )
             for field, x in keys
         ]
 
-    def _ids(self, x: Expr, vocabulary: Vocabulary, buckets: int) -> Expr:
+    def _ids(self, x: Expr, vocabulary: KeyFile, offset: int) -> Expr:
         ids: Expr = Lookup(x, vocabulary, unknown=FIRST_UNKNOWN_ID, missing=MISSING_ID)
-        if buckets > 1:
-            bucket = Coalesce(_bucket(x, buckets), 0)
+        if (buckets := vocabulary.first_id - FIRST_UNKNOWN_ID) > 1:
+            bucket = Coalesce(bucket_of(x, buckets), 0)
             ids = call("where", call("equal", ids, FIRST_UNKNOWN_ID), bucket + FIRST_UNKNOWN_ID, ids)
-        return ids.cast(self.dtype)
+        return (ids + offset if offset else ids).cast(self.dtype)
 
-    def _statistic(self, group: Group, buckets: int) -> Counts:
+    def _statistic(self, group: Group, key_type: pa.DataType, first_id: int) -> Counts:
         threshold, max_size = self._setting("freq_threshold", group) or 0, self._setting("max_size", group)
-        first_id, name = FIRST_UNKNOWN_ID + buckets, self._names(group)[0]
+        name = self._names(group)[0]
         if threshold and max_size:
             raise EtlError(f'takes freq_threshold or max_size, but "{name}" has both')
         if max_size and max_size < first_id:
             raise EtlError(f'reserves {first_id} ids, so the max_size of "{name}" cannot be {max_size}')
-        if buckets > 1:
-            for field, _ in group:
-                _require_hashable(field)
-        return Counts(_shared_key_type(group), first_id, threshold, max_size - first_id if max_size else None)
+        return Counts(key_type, first_id, threshold, max_size - first_id if max_size else None)
 
     def _names(self, group: Group) -> list[str]:
         """The vocabulary's name, then its columns'."""
         columns = [feature.field.name for feature in group]
         return [self.name_sep.join(columns), *columns]
 
-    def _setting(self, parameter: str, group: Group) -> int | None:
+    def _setting(self, parameter: str, group: Group) -> Any:
         setting, names = getattr(self, parameter), self._names(group)
         if not isinstance(setting, dict):
             return setting
+        if self.encode_type == "combo" and names[0] in setting:
+            return setting[names[0]]
         values = {setting[name] for name in names if name in setting}
         if len(values) > 1:
             raise EtlError(f'shares the vocabulary "{names[0]}", so its columns cannot differ in {parameter}')
         return values.pop() if values else None
-
-
-class HashBucket(ColumnOp):
-    """XXH64 of the key, modulo the number of buckets, as int32. A missing key gives 0. It needs no fit."""
-
-    num_buckets: _Buckets | dict[str, _Buckets] = parameter("One number, or one for each column.")
-    reserve_ids: bool = parameter(
-        "Keep 0 for padding and 1 for missing keys, as Categorify does. The buckets then start at 2.", False
-    )
-
-    def apply(self, groups: list[Group], learn: Learner) -> list[Group]:
-        _require_known_columns("num_buckets", self.num_buckets, [field.name for group in groups for field, _ in group])
-        return super().apply(groups, learn)
-
-    def output_field(self, field: Field) -> Field:
-        _require_hashable(field)
-        return field.as_ids("int32", self._buckets(field) + (FIRST_UNKNOWN_ID if self.reserve_ids else 0))
-
-    def expression(self, x: Expr, field: Field) -> Expr:
-        bucket = _bucket(x, self._buckets(field))
-        return Coalesce(bucket + FIRST_UNKNOWN_ID, MISSING_ID) if self.reserve_ids else Coalesce(bucket, 0)
-
-    def _buckets(self, field: Field) -> int:
-        if isinstance(self.num_buckets, int):
-            return self.num_buckets
-        if field.name not in self.num_buckets:
-            raise EtlError(f'has no num_buckets for "{field.name}"')
-        return self.num_buckets[field.name]
-
-
-def _bucket(x: Expr, buckets: int) -> Expr:
-    return (Hash(x) % buckets).cast("int32")
-
-
-def _require_hashable(field: Field) -> None:
-    if not dtypes.is_computable(field.type) or pa.types.is_floating(field.element):
-        raise EtlError(f"hashes integers and strings, but {field.described()}; declare its type in input.types")
-
-
-def _require_known_columns(parameter: str, setting: object, names: Iterable[str]) -> None:
-    for name in setting if isinstance(setting, dict) else ():
-        if name not in names:
-            raise EtlError(f'has a {parameter} for "{name}", which is not among its columns; {suggestion(name, names)}')
-
-
-def _key_kind(dtype: pa.DataType) -> str:
-    """Keys of one kind can be compared exactly."""
-    if pa.types.is_integer(dtype):
-        return "integer"
-    return "float" if pa.types.is_floating(dtype) else "text" if dtypes.is_text(dtype) else str(dtype)
 
 
 def _shared_key_type(group: Group) -> pa.DataType:
@@ -157,14 +166,10 @@ def _shared_key_type(group: Group) -> pa.DataType:
     for field, _ in group:
         if not dtypes.is_computable(field.type):
             raise EtlError(f"needs keys or lists of keys, but {field.described()}")
-        if pa.types.is_null(shared):
-            shared, first = field.element, field
-        elif not pa.types.is_null(field.element):
-            wide = dtypes.widen(shared, field.element)
-            if wide is None or _key_kind(shared) != _key_kind(field.element):
-                raise EtlError(
-                    f"cannot share a vocabulary: {first.described()} and {field.described()}; "
-                    "give them one type in input.types"
-                )
-            shared = wide
+        first = field if pa.types.is_null(shared) else first
+        if (shared := dtypes.shared_key_type(shared, field.element)) is None:
+            raise EtlError(
+                f"cannot share a vocabulary: {first.described()} and {field.described()}; "
+                "give them one type in input.types"
+            )
     return shared

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import socket
 import subprocess
 import sys
@@ -34,12 +35,12 @@ def etl(*arguments):
 
 
 @contextmanager
-def memory_for(keys):
+def memory_for(keys, **budget):
     """Leave room for about this many keys, far below what any --memory-limit can."""
     share_out = engine.share_out
 
     def scarce(*arguments):
-        return replace(share_out(*arguments), task_bytes=140 * keys, shared_bytes=45 * keys)
+        return replace(share_out(*arguments), task_bytes=140 * keys, shared_bytes=45 * keys, **budget)
 
     with mock.patch.object(engine, "share_out", scarce):
         yield
@@ -66,10 +67,26 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def one_node(ops="", columns=None, **settings):
+def one_node(ops="", columns=None, tables=None, **settings):
     """A workflow whose ops are on line 3."""
     lines = ["nodes:", "  n:", f"    ops: [{ops}]", *([f"    columns: {columns}"] if columns else []), "output: [n]"]
+    lines += [f"tables: {json.dumps(tables, default=str)}"] if tables else []
     return "\n".join([*lines, *([f"input: {json.dumps(settings)}"] if settings else [])])
+
+
+def close(actual, expected, tolerance=1e-6):
+    """For nested lists with missing values. Integers and text must be equal."""
+    if isinstance(expected, dict):
+        return list(actual) == list(expected) and all(close(actual[k], expected[k], tolerance) for k in expected)
+    if isinstance(expected, list):
+        return (
+            len(actual or ()) == len(expected)
+            and actual is not None
+            and all(close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
+        )
+    if isinstance(expected, float) and actual is not None:
+        return math.isclose(actual, expected, rel_tol=tolerance, abs_tol=tolerance)
+    return actual == expected
 
 
 class Output:
@@ -82,6 +99,10 @@ class Output:
         self.columns = {column["name"]: column for column in self.schema["columns"]}
         assert self.schema["rows"] == len(self.table)
         assert list(self.columns) == self.table.column_names
+
+    @property
+    def data(self):
+        return self.table.to_pydict()
 
     def __getitem__(self, name):
         return self.table[name].to_pylist()

@@ -1,10 +1,13 @@
 import datetime
 import json
+import struct
+from collections import Counter
 
 import oracle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from events import events
 from helpers import Refused, one_node
 
 CATEGORIFY = one_node("Categorify")
@@ -147,3 +150,82 @@ def test_an_integer_hashes_alike_at_any_width(job):
     out = job.run(one_node("HashBucket: {num_buckets: 97, reserve_ids: true}"), data)
     bucket = 2 + oracle.xxh64(-7) % 97
     assert (out["a"], out["b"], out["c"], out.sizes) == ([bucket], [bucket], [[bucket, 1]], [99] * 3)
+
+
+def test_combinations_rank_by_count_and_then_by_their_members(job):
+    table = events(80).append_column("n", pa.array([[-(2**63), -256, -255, -1, 0, 255, 256][i % 7] for i in range(80)]))
+    for names in (["user", "shop"], ["n", "item"], ["price", "click", "user"]):
+        rows = [
+            tuple(None if oracle.is_missing(row[name]) else row[name] for name in names) for row in table.to_pylist()
+        ]
+        counts = Counter(row for row in rows if set(row) != {None})
+        ranked = sorted(counts, key=lambda row: (-counts[row], [(x is not None, oracle.raw(x)) for x in row]))
+        output = job.run(one_node("Categorify: {encode_type: combo}", f"[{names}]"), table)
+        assert output.data == {"_".join(names): [ranked.index(row) + 3 if row in counts else 1 for row in rows]}
+
+
+def test_combinations_never_run_together(job):
+    data = {"a": ["a", "ab", "a\0", "", None, None], "b": ["bc", "c", "bc", None, "", None]}
+    fitted = job.fit(one_node("Categorify: {encode_type: combo}", "[[a, b]]"), data)
+    assert job.transform(fitted, data)["a_b"] == [5, 7, 6, 4, 3, 1]
+    assert job.transform(fitted, {"a": ["a"], "b": ["\0bc"]})["a_b"] == [2]
+
+
+def test_a_supplied_vocabulary_keeps_its_order_and_its_ids(job):
+    workflow = one_node("Categorify: {vocabs: {x: t}}", None, {"t": job.text("title,x\nC,30\nA,10\nB,20\n")})
+    output = job.run(workflow, [10, 10, 30, 99, None])
+    assert (output["x"], output.sizes) == ([4, 4, 3, 2, 1], [6])
+    with pytest.raises(Refused, match="keeps the ids that it was fitted with"):
+        job.transform(job.fit(workflow, [1]), [1], flags=["--table", f"t={job.file([1])}"])
+    with pytest.raises(Refused, match="finds the key 'p' twice"):
+        job.run(one_node("Categorify: {vocabs: {x: t}}", None, {"t": job.file({"only": ["p", "q", "p"]})}), ["p"])
+
+
+def test_one_id_range_gives_each_column_its_own_reserved_ids(job):
+    fitted = job.fit(one_node("Categorify: {single_table: true}"), {"a": ["p", "q"], "b": [7, 7]})
+    output = job.transform(fitted, {"a": ["p", "q", None, "z"], "b": [7, 7, None, 0]})
+    assert (output.data, output.sizes) == ({"a": [3, 4, 1, 2], "b": [8, 8, 6, 7]}, [9, 9])
+
+
+SHARED = """
+nodes:
+  item: {columns: [item], ops: [Categorify: {vocabulary: items}]}
+  history: {columns: [history], ops: [Categorify: {vocabulary: items%s}]}
+output: [item, history]
+"""
+
+
+def test_a_vocabulary_is_shared_across_nodes(job):
+    output = job.run(SHARED % "", {"item": ["p", "q"], "history": [["q", "r"], []]})
+    assert (output.data, output.sizes) == ({"item": [4, 3], "history": [[3, 5], []]}, [6, 6])
+    assert output.columns["item"]["vocabulary"] == output.columns["history"]["vocabulary"]
+    with pytest.raises(Refused, match=r'yaml:4: Categorify cannot share "items": .* differ in freq_threshold'):
+        job.run(SHARED % ", freq_threshold: 2", {"item": ["p"], "history": [["q"]]})
+
+
+def test_a_vocabulary_is_shared_across_a_groupby(job):
+    workflow = """
+nodes:
+  a: {columns: [a], ops: [Categorify: {vocabulary: v}]}
+  rest: {exclude: [a]}
+  grouped: {from: [a, rest], ops: [Groupby: {groupby_cols: k, aggs: {a: list, b: last}}]}
+  b: {from: [grouped], columns: [b_last], ops: [Categorify: {vocabulary: v}]}
+  list: {from: [grouped], columns: [a_list]}
+output: [list, b]"""
+    output = job.run(workflow, {"k": [1, 1, 2], "a": ["p", "q", "r"], "b": ["z", "r", "s"]})
+    assert output.data == {"a_list": [[4, 5], [3]], "b_last": [3, 6]}
+    with pytest.raises(Refused, match="depend on its own ids"):
+        job.run(one_node("Categorify: {vocabulary: v}, Categorify: {vocabulary: v}"), [1])
+
+
+def test_crosses_hash_their_members_hashes_in_order(job):
+    table = events().append_column("same", events()["shop"])
+    output = job.run(one_node("HashedCross: {num_buckets: 1009}", "[[user, shop], [shop, user], [shop, same]]"), table)
+    for name in output.data:
+        hashes = [
+            [0 if row[member] is None else oracle.xxh64(row[member]) for member in name.split("_X_")]
+            for row in table.to_pylist()
+        ]
+        assert output[name] == [oracle.xxh64(struct.pack("<QQ", *pair)) % 1009 for pair in hashes]
+    assert output.schema["slots"] == ["user_X_shop", "shop_X_user", "shop_X_same"]
+    assert output.sizes == [1009] * 3

@@ -11,7 +11,9 @@ import pytest
 from helpers import Job, Refused, etl, memory_for, one_node
 
 from etlcli.backends import host
-from etlcli.engine import fit, hot_keys
+from etlcli.backends.column import Column
+from etlcli.engine import fit, resident
+from etlcli.expr.nodes import Input, Lookup
 from etlcli.stats import counts
 from etlcli.store import spill
 from etlcli.store.workspace import Workspace
@@ -152,5 +154,7 @@ def test_hot_keys_left_by_a_killed_run_are_not_taken_for_another_size(tmp_path):
     fitted = Job(tmp_path, "cpu").fit(one_node("Categorify"), list(range(10)))
     vocabulary = load_fitted(str(fitted)).manifest.statistics["n/0/x"]
     workspace = Workspace("cpu", str(tmp_path), str(fitted), batch_bytes=10**6, table_bytes=10**6)
-    assert [hot_keys.hot_index(workspace, vocabulary, size).size for size in (3, 8, 2)] == [3, 8, 2]
-    hot_keys.forget(workspace.spill)
+    node, keys = Lookup(Input("x"), vocabulary, 2, 1), Column(np.arange(10))
+    found = [resident.Resident(workspace).hot_ids(node, keys, size, -1) for size in (3, 8, 2)]
+    assert [(ids > 0).sum() for ids in found] == [3, 8, 2]
+    resident.forget(workspace.spill)

@@ -73,6 +73,9 @@ def test_each_level_reads_each_column_once(one_job, device, monkeypatch):
     assert sum(values_read) == 3 * 500
     values_read.clear()
     one_job.fit(workflow % ", Normalize", data)
+    assert sum(values_read) == 3 * 500  # The second level takes the ids from what the first has kept.
+    values_read.clear()
+    one_job.fit(workflow.replace("Categorify%s", "Normalize, Normalize"), data)
     assert sum(values_read) == 3 * (500 + 250)
 
 

@@ -1,5 +1,7 @@
 """Columns to and from Arrow, without copying the values."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -52,6 +54,28 @@ def to_arrow(column: Column, dtype: pa.DataType) -> pa.Array:
 def from_numpy(values: Array, valid: Array | None = None) -> pa.Array:
     """`pa.array` would do, but it imports pandas."""
     return to_arrow(Column(values, valid), pa.from_numpy_dtype(values.dtype))
+
+
+def to_pandas(table: pa.Table, steady: bool = False) -> Any:
+    """Integers with nulls get pandas' nullable types, since floats would merge large ids.
+
+    With `steady` the types follow from the schema alone, and lists keep Arrow's, which Dask would not turn into text.
+    """
+    import pandas as pd
+
+    frame = table.to_pandas(ignore_metadata=True)
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if pa.types.is_integer(field.type) and (field.nullable if steady else column.null_count):
+            nullable = pd.api.types.pandas_dtype(str(field.type).replace("u", "U").replace("int", "Int"))
+            frame[field.name] = column.to_pandas(types_mapper={field.type: nullable}.get)
+        elif steady and (frame[field.name].dtype == object or (field.nullable and field.type == pa.bool_())):
+            frame[field.name] = column.to_pandas(types_mapper=pd.ArrowDtype)
+    return frame
+
+
+def from_pandas(series: Any) -> pa.Array:
+    array = pa.array(series, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def _view(buffer: pa.Buffer, dtype: np.dtype, start: int, count: int) -> Array:

@@ -147,15 +147,21 @@ def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa
 def _column(batch: pa.RecordBatch, field: pa.Field, file: ParquetFile) -> pa.Array:
     if field.name in file.types:
         array = batch.column(field.name)
+    elif file.constants[field.name] is None:
+        return pa.nulls(len(batch), field.type)
     else:
         array = pa.repeat(pa.scalar(file.constants[field.name], pa.string()), len(batch))
+    return as_type(array, field, file.origin)
+
+
+def as_type(array: pa.Array, field: pa.Field, origin: str) -> pa.Array:
     if array.type == field.type:
         return array
     try:
         return array.cast(field.type)
     except pa.ArrowException as error:
         wanted = dtypes.name_of(field.type)
-        raise EtlError(f'{file.origin}: column "{field.name}" cannot be read as {wanted}: {error}') from None
+        raise EtlError(f'{origin}: column "{field.name}" cannot be read as {wanted}: {error}') from None
 
 
 def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encoding: Encoding) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from etlcli import dtypes
 from etlcli.backends import arrow_parquet
-from etlcli.backends.arrow import from_arrow, to_arrow
+from etlcli.backends.arrow import from_arrow, from_pandas, to_arrow, to_pandas
 from etlcli.backends.column import Array, Batch, Column, Lists, Strings
 from etlcli.backends.files import Encoding, Piece
 from etlcli.backends.kernels import Kernels
@@ -63,6 +63,12 @@ class Backend(ABC):
         """`values[rows]`, where -1 is the last."""
         return values[rows]
 
+    def runs(self, offsets: Array, firsts: Array, step: int) -> Array:
+        """int64 that start again at `firsts[i]` at each `offsets[i]`, and rise by `step` in between."""
+        places = self.xp.arange(int(offsets[-1]), dtype=np.int64)
+        run = self.xp.searchsorted(offsets[1:].astype(np.int64), places, "right")
+        return (firsts.astype(np.int64) - step * offsets[:-1])[run] + step * places
+
     @abstractmethod
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
@@ -75,6 +81,14 @@ class Backend(ABC):
     def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
         """Any column may be an Arrow array."""
         arrow_parquet.write(path, schema, (self.to_record_batch(batch, schema) for batch in batches), encoding)
+
+    def to_frame(self, batch: Batch, schema: pa.Schema) -> Any:
+        """As a user's function takes it: pandas here, and cuDF on a GPU."""
+        return to_pandas(pa.Table.from_batches([self.to_record_batch(batch, schema)]))
+
+    def from_series(self, series: Any, dtype: pa.DataType) -> Column:
+        """What such a function returns. Raises ArrowException if the type would change a value."""
+        return self.from_arrow(from_pandas(series).cast(dtype))
 
     def from_record_batch(self, batch: pa.RecordBatch) -> Batch:
         return Batch(len(batch), dict(zip(batch.schema.names, map(self.from_arrow, batch.columns), strict=True)))

@@ -1,13 +1,15 @@
 """What backends are asked to read and write."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from etlcli.backends.column import Batch
 
 DELTA_ENCODED = {b"encoding": b"delta"}
 """Field metadata for integers that are small or rising. Delta pages pack them without building a dictionary."""
@@ -40,6 +42,15 @@ class ParquetFile:
     @property
     def rows(self) -> int:
         return self.starts[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldRows(ParquetFile):
+    """A frame in memory, which passes for the only file of an input."""
+
+    batch: Callable[[Any, int, int, pa.Schema], Batch]  # for a backend, those rows as those types
+    size_of: Callable[[str], int]  # a column's bytes
+    content: Callable[[], str]  # equal for frames of the same rows
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The loops over `rows.py` that each device compiles."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from etlcli.backends.column import Array
 
@@ -22,6 +23,15 @@ class Table(NamedTuple):
 
 class Kernels(Protocol):
     """Results go into arrays that the caller allocates. An empty `valid` stands for all true."""
+
+    def each(self, step: Callable[..., None], count: int, /, *arguments: Any) -> None:
+        """`step(i, *arguments)` for each i below `count`, in any order. `step` is marked `register_jitable`."""
+
+    def add_at(self, totals: Array, positions: Array, values: Array, valid: Array, /) -> None:
+        """Add each value, int64 or float64 as `totals` is, to the total at its position. No values means ones."""
+
+    def raise_at(self, highest: Array, positions: Array, words: Array, valid: Array, /) -> None:
+        """Keep the highest word for each position."""
 
     def hash_integers(self, hashes: Array, values: Array, /) -> None: ...
 

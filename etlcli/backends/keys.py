@@ -32,7 +32,7 @@ def from_keys(backend: Backend, keys: Keys, dtype: np.dtype | None) -> Array | S
     if dtype is None:
         lengths = backend.xp.empty(len(keys.words), np.int64)
         backend.kernels.string_lengths(lengths, keys.words, keys.offsets)
-        strings = _allocate_strings(backend, lengths)
+        strings = allocate_strings(backend, lengths)
         backend.kernels.unpack_strings(*keys, strings.offsets, strings.data)
         return strings
     if dtype.kind == "f":
@@ -48,7 +48,7 @@ def _flip_negatives(bits: Array) -> Array:
     return bits ^ ((bits >> 63) & ~_SIGN)
 
 
-def _allocate_strings(backend: Backend, lengths: Array) -> Strings:
+def allocate_strings(backend: Backend, lengths: Array) -> Strings:
     offsets = backend.xp.zeros(len(lengths) + 1, np.int64)
     backend.xp.cumsum(lengths, out=offsets[1:])
     return Strings(offsets, backend.xp.empty(int(offsets[-1]), np.uint8))
@@ -58,10 +58,15 @@ def take(backend: Backend, values: Array | Strings | Coded, rows: Array) -> Arra
     if isinstance(values, Coded):
         return take(backend, values.dictionary, values.codes[rows])
     if not isinstance(values, Strings):
-        return values[rows]
-    starts = values.offsets[:-1][rows]
-    taken = _allocate_strings(backend, values.offsets[1:][rows] - starts)
-    backend.kernels.copy_strings(starts, values.data, taken.offsets, taken.data)
+        return values.take(rows)
+    starts = values.offsets[:-1].take(rows)
+    return spans(backend, values.data, starts, values.offsets[1:].take(rows) - starts)
+
+
+def spans(backend: Backend, data: Array, starts: Array, lengths: Array) -> Strings:
+    """Those stretches of the bytes, copied end to end."""
+    taken = allocate_strings(backend, lengths)
+    backend.kernels.copy_strings(starts, data, taken.offsets, taken.data)
     return taken
 
 

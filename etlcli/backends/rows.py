@@ -37,6 +37,12 @@ def tied_to_this_file(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def named_for(step: Callable[..., Any], loop: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a loop over `step`, which is in a file of its own."""
+    loop.__qualname__ = f"{step.__name__}_{zlib.crc32(Path(step.__code__.co_filename).read_bytes()):x}"
+    return loop
+
+
 @register_jitable
 def _rotate(x: int, bits: int) -> int:
     return (x << uint64(bits)) | (x >> uint64(64 - bits))

@@ -58,7 +58,7 @@ def main() -> None:
 
 
 @etl.command()
-@flags.all_of(flags.workflow, flags.inputs, flags.destination, flags.layout, flags.how_to_run)
+@flags.all_of(flags.workflow, flags.inputs, flags.destination, flags.only, flags.layout, flags.how_to_run)
 def run(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...], **given: Any) -> None:
     """Fit a workflow and transform the same rows.
 
@@ -70,10 +70,9 @@ def run(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...],
     from etlcli.cli.reports import summarised
     from etlcli.workflow import jobs
 
-    graph, output = _graph(workflow, input_settings), flags.destination_in(given)
-    summarised(
-        "Wrote", output.path, lambda: jobs.fit(graph, inputs, output, flags.settings_in(given), flags.layout_in(given))
-    )
+    graph, output = _graph(workflow, input_settings).restricted_to(given["only"]), flags.destination_in(given)
+    settings, layout = flags.settings_in(given), flags.layout_in(given)
+    summarised("Wrote", output.path, lambda: jobs.fit(graph, inputs, given["tables"], output, settings, layout))
 
 
 @etl.command()
@@ -88,29 +87,34 @@ def fit(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...],
     from etlcli.workflow import jobs
 
     graph, output = _graph(workflow, input_settings), flags.destination_in(given)
-    summarised("Fitted", output.path, lambda: jobs.fit(graph, inputs, output, flags.settings_in(given)))
+    summarised(
+        "Fitted", output.path, lambda: jobs.fit(graph, inputs, given["tables"], output, flags.settings_in(given))
+    )
 
 
 @etl.command()
-@flags.all_of(flags.fitted, flags.inputs, flags.destination, flags.layout, flags.how_to_run)
+@flags.all_of(flags.fitted, flags.inputs, flags.destination, flags.only)
+@click.option("--as", "role", type=click.Choice(["train", "eval", "serve"]), help="The rows' role, where it matters.")
+@click.option("--history", metavar="INPUT", multiple=True, help="Past rows for windows to see. They are not written.")
+@flags.all_of(flags.layout, flags.how_to_run)
 def transform(fitted: str, inputs: tuple[str, ...], input_settings: tuple[str, ...], **given: Any) -> None:
     """Apply a fitted workflow.
 
     FITTED is the output of `etl fit` or of `etl run`.
 
     \b
-    etl transform fitted s3://logs/day_23 -o s3://features/valid
+    etl transform fitted s3://logs/day_23 -o s3://features/valid --as eval
+    etl transform fitted movies.csv -o catalogue --only movie,genres
     """
     from etlcli.cli.reports import summarised
     from etlcli.workflow import jobs
+    from etlcli.workflow.applying import Choices
     from etlcli.workflow.fitted import load_fitted
 
     loaded, output = load_fitted(fitted, input_settings), flags.destination_in(given)
-    summarised(
-        "Wrote",
-        output.path,
-        lambda: jobs.transform(loaded, inputs, output, flags.settings_in(given), flags.layout_in(given)),
-    )
+    choices = Choices(given["role"], given["only"], given["history"], given["tables"])
+    settings, layout = flags.settings_in(given), flags.layout_in(given)
+    summarised("Wrote", output.path, lambda: jobs.transform(loaded, inputs, choices, output, settings, layout))
 
 
 @etl.command()
@@ -136,18 +140,26 @@ def schema(fitted: str, as_json: bool, slot_size_array: bool) -> None:
 
 
 @etl.command()
-@flags.all_of(flags.workflow, flags.inputs)
-def plan(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...]) -> None:
+@flags.all_of(flags.workflow, flags.inputs, flags.only)
+@click.option("--draw", type=click.Choice(["svg", "dot", "mermaid"]), help="Print a drawing of the graph instead.")
+def plan(
+    workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...], draw: str | None, **given: Any
+) -> None:
     """Check a workflow against its input, and show what it would do.
 
     \b
     etl plan workflow.yaml logs/
+    etl plan workflow.yaml logs/ --draw svg > graph.svg
     """
     from etlcli.cli.reports import print_plan
-    from etlcli.workflow import jobs
+    from etlcli.workflow import drawing, jobs
 
-    graph = _graph(workflow, input_settings)
-    print_plan(graph, jobs.plan(graph, inputs))
+    graph = _graph(workflow, input_settings).restricted_to(given["only"])
+    fitting, serving = jobs.plan(graph, inputs, given["tables"])
+    if draw:
+        click.echo(getattr(drawing, draw)(drawing.boxes(graph, fitting)))
+    else:
+        print_plan(graph, fitting, serving)
 
 
 @etl.command()

@@ -72,12 +72,23 @@ def _gpus(ctx: click.Context, param: click.Parameter, text: str | None) -> str |
     return text
 
 
+def _tables(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[str]]:
+    tables: dict[str, list[str]] = {}
+    for name, _, path in (text.partition("=") for text in texts):
+        if not name or not path:
+            raise click.BadParameter("it takes NAME=PATH")
+        tables.setdefault(name, []).append(path)
+    return tables
+
+
 workflow = click.argument("workflow")
 fitted = click.argument("fitted")
 inputs = all_of(
     click.argument("inputs", metavar="INPUT...", nargs=-1, required=True),
     click.option("--input", "input_settings", metavar="KEY=VALUE", multiple=True, help="Override an input setting."),
+    click.option("--table", "tables", callback=_tables, metavar="NAME=PATH", multiple=True, help="Another side table."),
 )
+only = click.option("--only", callback=_columns, multiple=True, metavar="NODE,...", help="Compute just these nodes.")
 destination = all_of(
     click.option("-o", "--output", "path", metavar="FOLDER", required=True, help="A path or URL to write."),
     click.option("--overwrite", is_flag=True, help="Replace the folder, if etl wrote it."),

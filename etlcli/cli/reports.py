@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 import click
 
 from etlcli import dtypes
-from etlcli.expr.nodes import input_names
+from etlcli.expr.analysis import input_names
 from etlcli.fields import Tag
+from etlcli.workflow.drawing import shortened
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.jobs import Result
 from etlcli.workflow.plan import Plan
-from etlcli.workflow.schema import OutputSchema
+from etlcli.workflow.schema import HEADINGS, OutputSchema
 
 
 def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
@@ -23,46 +24,38 @@ def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
     click.echo(f"slot_size_array: {schema.slot_size_array}", err=True)
     for column in schema.columns:
         if Tag.CATEGORICAL in column.tags and Tag.TARGET not in column.tags and column.name not in schema.slots:
-            message = "is tagged categorical but is not a slot: only Categorify and HashBucket bound their ids."
+            message = "is tagged categorical but is not a slot: no op has bounded its ids."
             click.echo(f'"{column.name}" {message}', err=True)
 
 
 def print_schema(schema: OutputSchema) -> None:
-    rows = [
-        (column.name, column.dtype, f"{column.cardinality:,}" if column.cardinality else "", ", ".join(column.tags))
-        for column in schema.columns
-    ]
-    _print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", ["column", "type", "size", "tags"], rows)
+    _print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", HEADINGS, schema.as_rows())
     click.echo(f"slot_size_array: {schema.slot_size_array}")
 
 
-def print_plan(graph: Graph, plan: Plan) -> None:
+def print_plan(graph: Graph, plan: Plan, serving: Plan) -> None:
     nodes = [
         (
             name,
             ", ".join(node.spec.sources),
             " > ".join(type(op).__name__ for op in node.ops),
-            _shortened([field.name for field, _ in plan.nodes[name]]),
+            shortened([field.name for field, _ in plan.nodes[name]]),
         )
         for name, node in graph.nodes.items()
     ]
     _print_table("Graph", ["node", "from", "ops", "columns"], nodes)
     passes = [
-        (f"fit {number}", str(len(requests)), _shortened(input_names(x for r in requests.values() for x in r.inputs)))
+        (f"fit {number}", str(len(requests)), shortened(input_names(x for r in requests.values() for x in r.inputs)))
         for number, requests in enumerate(plan.passes(), 1)
     ]
     _print_table(
-        "Passes", ["pass", "statistics", "reads"], [*passes, ("transform", "", _shortened(plan.input_columns()))]
+        "Passes", ["pass", "statistics", "reads"], [*passes, ("transform", "", shortened(input_names(plan.roots)))]
     )
     outputs = [(field.name, dtypes.name_of(field.type), ", ".join(field.tags)) for field, _ in plan.outputs]
     _print_table("Output schema", ["column", "type", "tags"], outputs)
-    needed = set(plan.input_columns(with_targets=False))
+    needed = set(serving.request_columns())
     request = [(field.name, dtypes.name_of(field.type)) for field, _ in plan.nodes[INPUT] if field.name in needed]
     _print_table("Request schema: the input without what feeds only targets", ["column", "type"], request)
-
-
-def _shortened(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 5 else f"{names[0]}, {names[1]} ... {names[-1]} ({len(names)})"
 
 
 def _print_table(title: str, headings: list[str], rows: Iterable[Sequence[str]]) -> None:

@@ -46,6 +46,7 @@ class Budget:
     threads: int  # in all processes together
     task_bytes: int
     shared_bytes: int  # in each process, for vocabularies and for what a fit keeps for the transform
+    most_bytes: int  # what all the tasks of a process have together
 
     @property
     def batch_bytes(self) -> int:
@@ -70,6 +71,7 @@ def share_out(processes: list[Process], threads: int | None, reader_bytes: int) 
         sum(budget.threads for budget in budgets),
         min(budget.task_bytes for budget in budgets),
         min(budget.shared_bytes for budget in budgets),
+        min(budget.most_bytes for budget in budgets),
     )
 
 
@@ -89,4 +91,4 @@ def _budget(process: Process, sharers: int, threads: int | None, reader_bytes: i
             f"this job needs {lacking / 1e6 + 1:,.0f} MB more memory than it may use; raise {flag} or free some. "
             f"The program takes {process.used / 1e6:,.0f} MB, and each reader {reader_bytes / 1e6:,.0f} MB"
         )
-    return Budget(capacity, threads, task_bytes, int(spare * _SHARED_SHARE))
+    return Budget(capacity, threads, task_bytes, int(spare * _SHARED_SHARE), task_bytes * threads)

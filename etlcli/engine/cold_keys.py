@@ -18,8 +18,8 @@ from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import Partition, even_edges
-from etlcli.progress import Advance
-from etlcli.stats.vocabulary import Checksum, Vocabulary
+from etlcli.progress import Advance, advance_by
+from etlcli.stats.key_file import Checksum, KeyFile
 from etlcli.store.key_spill import KeyWriter, read_all_keys, read_keys, spilling_keys, table_bytes_for
 from etlcli.store.spill import SpillReader, discard
 from etlcli.store.workspace import Workspace
@@ -33,7 +33,7 @@ Scan = Callable[[Partition, Ask, Advance], None]
 
 
 class Cold(NamedTuple):
-    vocabulary: Vocabulary
+    vocabulary: KeyFile
     hot_size: int
 
 
@@ -84,7 +84,7 @@ def resolve(engine: Engine, name: str, colds: Sequence[Cold], scan: Scan, partit
             once("keys", i, 0, _spill_vocabularies, colds, shards, slices, stage.advance)
             for i, slices in enumerate(_vocabulary_slices(colds, task_count))
         ]
-        halves = partial(_advance_by, stage.advance, 0.5)
+        halves = partial(advance_by, stage.advance, 0.5)
         asking = [
             once("ask", i, partition.rows / 2, _spill_questions, scan, partition, i, len(partitions), shards, halves)
             for i, partition in enumerate(partitions)
@@ -96,7 +96,7 @@ def resolve(engine: Engine, name: str, colds: Sequence[Cold], scan: Scan, partit
         key_files, question_files = ([path for paths, _ in part for path in paths] for part in (spilled, asked))
         firsts = list(accumulate((counts[i] for i in range(len(colds)) for _, counts in asked), initial=0))
         rows_per_shard = engine.dataset.rows / 2 / edges[-1]
-        by_shard = partial(_advance_by, stage.advance, rows_per_shard)
+        by_shard = partial(advance_by, stage.advance, rows_per_shard)
         answering = [
             once(
                 "answer", i, rows_per_shard * len(own), _answer, key_files, question_files, firsts, own, block, by_shard
@@ -122,10 +122,6 @@ def _vocabulary_slices(colds: Sequence[Cold], tasks: int) -> list[list[range]]:
         [range(max(start, first) - first, max(min(end, last) - first, 0)) for first, last in pairwise(starts)]
         for start, end in pairwise(even_edges(0, starts[-1], tasks))
     ]
-
-
-def _advance_by(advance: Advance, rows: float, steps: float) -> None:
-    advance(rows * steps)
 
 
 def _spill_vocabularies(

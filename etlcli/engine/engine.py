@@ -1,18 +1,20 @@
 """A job's means, as the client knows them. Tasks get only the small parts that they need."""
 
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 
 from etlcli.backends import arrow_parquet
 from etlcli.backends.arrow_parquet import ReadingCost
-from etlcli.backends.files import Piece
+from etlcli.backends.files import HeldRows, Piece
 from etlcli.engine.budget import share_out
 from etlcli.engine.partitions import Reading, natural_edges
 from etlcli.engine.runner import Runner, Stage
 from etlcli.engine.settings import Settings
+from etlcli.errors import EtlError, RowError
 from etlcli.io.folders import Draft
 from etlcli.io.inputs import Dataset
 from etlcli.store import remote_parquet
@@ -26,8 +28,9 @@ _SAMPLE_FILES = 3
 class Engine:
     def __init__(self, settings: Settings, runner: Runner, dataset: Dataset, draft: Draft, fitted: str) -> None:
         """`fitted` is the folder of the fitted workflow, stored or in the making."""
-        self.runner, self.dataset, self.draft = runner, dataset, draft
-        self._batch_rows = settings.batch_rows
+        self.settings, self.runner, self.dataset, self.draft = settings, runner, dataset, draft
+        self.history_rows = dataset.history_rows
+        self.least_task_rows = min(settings.batch_rows or _SMALLEST_TASK_ROWS, _SMALLEST_TASK_ROWS)
         device = settings.device_for(runner, dataset.rows * len(dataset.types))
         processes = settings.processes(runner, device)
         self._widths, reader_bytes = runner.in_one_process(
@@ -37,32 +40,54 @@ class Engine:
         self.threads = self.budget.threads
         self.workspace = Workspace(device, draft.spill, fitted, self.budget.batch_bytes, self.budget.table_bytes)
 
-    def stage(self, name: str) -> AbstractContextManager[Stage]:
-        return self.runner.stage(name, self.dataset.rows, self.threads, self.workspace.device)
+    def over(self, dataset: Dataset) -> "Engine":
+        """For a side table."""
+        settings = replace(self.settings, device=self.workspace.device)
+        other = Engine(settings, self.runner, dataset, self.draft, self.workspace.fitted)
+        other.workspace = replace(other.workspace, fresh=self.workspace.fresh)
+        return other
+
+    @contextmanager
+    def stage(self, name: str, rows: int | None = None) -> Iterator[Stage]:
+        try:
+            with self.runner.stage(name, rows or self.dataset.rows, self.threads, self.workspace.device) as stage:
+                yield stage
+        except RowError as error:
+            raise EtlError(f"{self.dataset.place_of(error.row)}: {error.message}") from None
 
     def row_bytes(self, columns: Collection[str]) -> int:
         return sum(self._widths[name] for name in columns)
 
-    def best_batch_rows(self, columns: Collection[str], counted: Collection[str] = ()) -> int:
-        """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones."""
-        width, widest = max(self.row_bytes(columns), 1), max((self._widths[name] for name in columns), default=0)
+    def best_batch_rows(
+        self, columns: Collection[str], counted: Collection[str] = (), gained: int = 0, copies: int = 1
+    ) -> int:
+        """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones.
+
+        A row becomes `gained` bytes wider, and `copies` rows.
+        """
+        width = max(self.row_bytes(columns) + gained, 1)
+        widest = max([gained // 4, *(self._widths[name] for name in columns)])
         working = 3 * width + 16 * widest + 12 * self.row_bytes(counted)
         capacity = self.budget.capacity
-        return max(min(capacity.batch_rows, capacity.batch_bytes // width, self.budget.streaming_bytes // working), 1)
+        rows = min(capacity.batch_rows, capacity.batch_bytes // width, self.budget.streaming_bytes // working)
+        return max(rows // copies, 1)
 
-    def batch_rows(self, columns: Collection[str], counted: Collection[str] = ()) -> int:
+    def batch_rows(
+        self, columns: Collection[str], counted: Collection[str] = (), gained: int = 0, copies: int = 1
+    ) -> int:
         """The user's choice, as far as memory allows."""
-        if self._batch_rows is None:
-            return self.best_batch_rows(columns, counted)
-        return max(min(self._batch_rows, self.budget.streaming_bytes // (4 * max(self.row_bytes(columns), 1))), 1)
+        if self.settings.batch_rows is None:
+            return self.best_batch_rows(columns, counted, gained, copies)
+        width = max(self.row_bytes(columns) + gained, 1) * copies
+        return max(min(self.settings.batch_rows, self.budget.streaming_bytes // (4 * width)), 1)
 
     def reading(self, columns: Sequence[str], codable: Collection[str], batch_rows: int) -> Reading:
         return Reading(self.dataset.schema(columns), codable, batch_rows)
 
     def edges(self, tasks: int, most_rows: int) -> list[int]:
         """Of at least one partition, and of `tasks` if the input is worth splitting."""
-        least = min(self._batch_rows or _SMALLEST_TASK_ROWS, _SMALLEST_TASK_ROWS)
-        return natural_edges(self.dataset, min(max(-(-self.dataset.rows // tasks), least), most_rows), self.threads)
+        rows = min(max(-(-self.dataset.rows // tasks), self.least_task_rows), most_rows)
+        return natural_edges(self.dataset, rows, self.threads)
 
 
 def _samples(dataset: Dataset) -> list[Piece]:
@@ -75,6 +100,8 @@ def _samples(dataset: Dataset) -> list[Piece]:
 def _reading_cost(samples: list[Piece], schema: pa.Schema, spill: str) -> ReadingCost:
     widths, reader_bytes = dict.fromkeys(schema.names, 4), 0
     for sample in samples:
+        if isinstance(held := sample.file, HeldRows):
+            return ReadingCost({name: max(held.size_of(name) // held.rows, 4) for name in widths}, 0)
         with remote_parquet.fetched([sample], schema.names, spill) as [local]:
             cost = arrow_parquet.reading_cost(local, schema)
         widths = {name: max(width, cost.row_bytes.get(name, 0)) for name, width in widths.items()}

@@ -5,20 +5,20 @@ tasks short. Each column is read once.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from etlcli.backends.column import Array, Batch
-from etlcli.engine import lookups
+from etlcli.backends.column import Array
 from etlcli.engine.engine import Engine
-from etlcli.engine.lookups import KeptRun, Known, Pass
 from etlcli.engine.partitions import Partition, partitions_at
+from etlcli.engine.passes import KeptRun, Passes
+from etlcli.engine.reader import Reader
 from etlcli.errors import EtlError
-from etlcli.expr.evaluate import evaluate
-from etlcli.expr.nodes import Expr, input_names, lookups_by_level
+from etlcli.expr.analysis import input_names, lookups_by_level, rows_of
+from etlcli.expr.nodes import Expr, SourceRows
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
 from etlcli.store.journal import Note
@@ -45,6 +45,13 @@ class Request:
     keepable: tuple[bool, ...]  # for each input, whether it has one value a row
     subject: str  # what to put before an error
     file_stem: str
+    refreshed: bool = False  # whether a newer side table replaces it at transform
+
+    def pooled_with(self, other: "Request") -> "Request":
+        statistic = self.statistic.pooled_with(other.statistic)
+        return replace(
+            self, statistic=statistic, inputs=self.inputs + other.inputs, keepable=self.keepable + other.keepable
+        )
 
 
 Kept = dict[tuple[str, int], list[KeptRun]]
@@ -61,37 +68,39 @@ def bytes_of(kept: Kept) -> int:
     return sum(run.positions.nbytes + 2 * run.ranks.nbytes for runs in kept.values() for run in runs)
 
 
-def fit_pass(
-    engine: Engine, name: str, requests: Mapping[str, Request], kept_before: Kept, keep: bool
-) -> tuple[dict[str, Fit], Kept]:
-    journal, workspace = engine.draft.journal, engine.workspace
+def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: bool) -> tuple[dict[str, Fit], Kept]:
+    engine, workspace = passes.engine, passes.engine.workspace
+    journal = engine.draft.spill_journal if workspace.fresh else engine.draft.journal  # It goes where the files go.
     notes = {key: journal.note("statistic", key) for key in requests}
     fits = {
         key: request.statistic.fit_type.model_validate(earlier)
         for key, request in requests.items()
         if (earlier := journal.result(notes[key])) is not None
     }
-    all_groups, edges = journal.decided(f"{name} layout", lambda: _layout(engine, requests))
+    if len(fits) == len(requests):
+        return fits, {}
+    all_groups, edges = journal.decided(f"{name} layout", lambda: _layout(passes, requests))
     groups = [group for group in all_groups if not set(group) <= set(fits)]
     partitions = partitions_at(engine.dataset, edges)
     with_checkpoints = engine.dataset.rows > _CHECKPOINT_ROWS
     roots = [expr for group in groups for key in group for expr in requests[key].inputs]
     # Vocabularies that feed this pass need the memory more than the next pass does.
     keep = keep and engine.runner.is_local and not with_checkpoints and not lookups_by_level(roots)
-    keepable = [(key, i) for key in requests for i, can in enumerate(requests[key].keepable) if can and keep]
-    room = engine.budget.shared_bytes - bytes_of(kept_before)
-    to_keep = set(keepable[: max(room, 0) // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
-    with (
-        lookups.prepared(engine, name, roots, partitions, {}, bytes_of(kept_before)) as known,
-        engine.stage(name) as stage,
-    ):
+    keepable = [
+        (key, i)
+        for key, request in requests.items()
+        for i, x in enumerate(request.inputs)
+        if keep and request.keepable[i] and isinstance(rows_of(x), SourceRows)
+    ]
+    with passes.readers(name, roots, partitions) as readers, engine.stage(name) as stage:
+        to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
         finishing = {}
         for group in groups:
             members, share = {key: requests[key] for key in group}, len(group) / len(requests)
             inputs = [expr for request in members.values() for expr in request.inputs]
             counted = [expr for request in members.values() if request.statistic.keyed for expr in request.inputs]
-            reader = known.pass_for(inputs, engine.batch_rows(input_names(inputs), input_names(counted)), counted)
+            reader = readers.of(inputs, counted)
             folds = []
             for part in partitions:
                 fold = partial(_fold, reader, part, members, to_keep, with_checkpoints, stage.advance, share)
@@ -110,9 +119,9 @@ def fit_pass(
     return {key: fits[key] for key in requests}, kept
 
 
-def _layout(engine: Engine, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:
-    groups = _column_groups(engine, requests)
-    return groups, engine.edges(-(-engine.threads // len(groups)), _CHECKPOINT_ROWS)
+def _layout(passes: Passes, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:
+    groups, roots = _column_groups(passes.engine, requests), [x for each in requests.values() for x in each.inputs]
+    return groups, passes.edges(roots, -(-passes.engine.threads // len(groups)), _CHECKPOINT_ROWS, 0)
 
 
 def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list[str]]:
@@ -142,7 +151,7 @@ def _group_count(engine: Engine, keyed: int) -> int:
 
 
 def _fold(
-    reader: Pass,
+    reader: Reader,
     partition: Partition,
     requests: Mapping[str, Request],
     keep: Collection[tuple[str, int]],
@@ -156,16 +165,11 @@ def _fold(
         key: {i: backend.xp.empty(partition.rows, np.int32) for i in range(len(request.inputs)) if (key, i) in keep}
         for key, request in requests.items()
     }
-
-    def add(first_row: int, batch: Batch, known: Known) -> int:
-        at = first_row - partition.first_row
+    for evaluation in reader.batches(partition):
+        at, rows = evaluation.first_row - partition.first_row, evaluation.batch.rows
         for key, request in requests.items():
-            for i, expr in enumerate(request.inputs):
-                positions = kept[key][i][at : at + batch.rows] if i in kept[key] else None
-                accumulators[key].add(evaluate(backend, expr, batch.columns, known), positions)
-        return batch.rows
-
-    for rows in reader.map(partition, add):
+            positions = {i: whole[at : at + rows] for i, whole in kept[key].items()}
+            accumulators[key].add(list(map(evaluation.column, request.inputs)), positions)
         for key in _too_large(accumulators, workspace.table_bytes):
             accumulators[key].spill()
             kept[key].clear()

@@ -1,10 +1,14 @@
 """Which rows each task of the transform reads, and which files it writes."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import even_edges
+from etlcli.engine.passes import Passes
+from etlcli.expr.nodes import Expr
 from etlcli.io.parquet_output import OutputOptions
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE
 
@@ -15,25 +19,54 @@ _BATCHES_PER_TASK = 16
 
 class Layout(NamedTuple):
     read_edges: list[int]
-    tasks: list[list[int]]  # for each task that writes, the rows of each of its files
+    tasks: list[list[Any]]  # for each task that writes, the rows of each of its files, or None for however many come
+    first_rows: list[int] | None = None
+    """If rows are spilled before they are written: where each partition's rows start in the output."""
 
 
-def choose_layout(engine: Engine, options: OutputOptions, batch_rows: int) -> Layout:
-    rows, most_rows = engine.dataset.rows, _BATCHES_PER_TASK * max(batch_rows, options.row_group_rows or 0)
-    edges = engine.edges(_TASKS_PER_THREAD * engine.threads, most_rows)
+def _most_rows(options: OutputOptions, batch_rows: int) -> int:
+    return _BATCHES_PER_TASK * max(batch_rows, options.row_group_rows or 0)
+
+
+def read_edges(
+    passes: Passes, roots: Sequence[Expr], options: OutputOptions, batch_rows: int, rows_vary: bool
+) -> list[int]:
+    engine = passes.engine
+    edges = passes.edges(
+        roots, _TASKS_PER_THREAD * engine.threads, _most_rows(options, batch_rows), engine.history_rows
+    )
+    if rows_vary and options.files == "per-input":
+        return [edges[0], *sorted({*edges, *_input_edges(engine)} - {edges[0], edges[-1]}), edges[-1]]
+    return edges
+
+
+def _input_edges(engine: Engine) -> list[int]:
+    return list(accumulate(engine.dataset.rows_per_input, initial=engine.history_rows))
+
+
+def choose_layout(
+    engine: Engine, options: OutputOptions, batch_rows: int, edges: list[int], rows_vary: bool, counts: list[int] | None
+) -> Layout:
+    """If the output's rows are not the input's, `--files` and `--shuffle` need the `counts` of each partition's."""
+    if rows_vary and counts is None:
+        return Layout(edges, [[None] for _ in edges[1:]])
+    firsts = edges if counts is None else list(accumulate(counts, initial=0))
+    rows, most_rows = firsts[-1], _most_rows(options, batch_rows)
     if options.files == "per-input":
-        sizes = engine.dataset.rows_per_input
+        ends = [edge if counts is None else firsts[bisect_left(edges, edge)] for edge in _input_edges(engine)]
+        sizes = [end - start for start, end in pairwise(ends)]
     elif options.files:
         sizes = _even(rows, options.files)
     elif options.shuffle:
-        sizes = _even(rows, max(len(edges) - 1, rows // (2 * most_rows)))
+        sizes = _even(rows, max(min(len(edges) - 1, rows), rows // (2 * most_rows), 1))
     else:
         # A writer holds its footer in memory, so a task that must read a huge row group writes several files.
         return Layout(
             edges, [_even(end - start, (end - start) // (2 * most_rows) + 1) for start, end in pairwise(edges)]
         )
-    # Small files share a task, so that no row group is entered, and no shuffled row spilled, in too many places.
-    least = rows // min(max(len(edges) - 1, engine.threads), MOST_SHARDS_AT_ONCE if options.shuffle else rows + 1)
+    # Small files share a task, so that no row group is entered, and no spilled row put, in too many places.
+    spills = options.shuffle or rows_vary
+    least = rows // min(max(len(edges) - 1, engine.threads), MOST_SHARDS_AT_ONCE if spills else rows + 1)
     tasks: list[list[int]] = [[]]
     held = 0
     for size in sizes:
@@ -42,7 +75,7 @@ def choose_layout(engine: Engine, options: OutputOptions, batch_rows: int) -> La
             held = 0
         tasks[-1].append(size)
         held += size
-    return Layout(edges if options.shuffle else task_edges(tasks), tasks)
+    return Layout(edges, tasks, firsts[:-1]) if spills else Layout(task_edges(tasks), tasks)
 
 
 def task_edges(tasks: list[list[int]]) -> list[int]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from etlcli.backends.column import Batch
 from etlcli.backends.files import Piece
-from etlcli.errors import EtlError, RowError
+from etlcli.errors import EtlError
 from etlcli.io.inputs import Dataset
 from etlcli.store.workspace import Workspace
 
@@ -24,15 +24,6 @@ class Partition(NamedTuple):
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
-
-    def located(self, error: RowError, batch_start: int) -> EtlError:
-        """Names the row as its user would find it."""
-        row = batch_start + error.row - self.first_row
-        for piece in self.pieces:
-            if row < piece.rows:
-                break
-            row -= piece.rows
-        return EtlError(f"{piece.file.origin}, row {piece.file.origin_row + piece.start + row + 1:,}: {error.message}")
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def new_places(old: Array, rows: int, seed: int) -> Array:
 
 @dataclass(frozen=True)
 class Order:
-    seed: int
+    seed: int | None  # None keeps the order
     edges: list[int]  # of the buckets of new places, from 0 to the number of rows
 
     def scatter(self, workspace: Workspace, batches: Iterable[pa.RecordBatch], first_row: int) -> list[str]:
@@ -55,7 +55,8 @@ class Order:
         def placed() -> Iterator[pa.RecordBatch]:
             at = first_row
             for batch in batches:
-                places = new_places(np.arange(at, at + len(batch)), self.edges[-1], self.seed)
+                places = np.arange(at, at + len(batch))
+                places = places if self.seed is None else new_places(places, self.edges[-1], self.seed)
                 yield batch.append_column("", from_numpy(places))
                 at += len(batch)
 
@@ -69,7 +70,7 @@ class Order:
         return _in_order(workspace, SpillReader(spilled), self.edges, buckets, batch_rows)
 
 
-def plan(engine: Engine, seed: int, task_edges: list[int], row_bytes: int) -> Order:
+def plan(engine: Engine, seed: int | None, task_edges: list[int], row_bytes: int) -> Order:
     def edges() -> list[int]:
         rows = task_edges[-1]
         wanted = min(rows * (row_bytes + 8) // _bucket_bytes(engine.workspace) + 1, MOST_SHARDS_AT_ONCE)

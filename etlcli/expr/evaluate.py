@@ -1,90 +1,234 @@
-"""Runs an expression over one batch, on either device."""
+"""Runs expressions over one batch, on either device."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import and_
+from typing import Any, Protocol
 
 import numpy as np
 
-from etlcli.backends import keys
+from etlcli.backends import columns, keys, sorting
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Column, Lists, Strings
-from etlcli.errors import RowError
-from etlcli.expr.nodes import Call, Cast, Check, Coalesce, Expr, Hash, Input, IsMissing, Number
+from etlcli.backends.column import Array, Batch, Coded, Column, Lists, Strings
+from etlcli.backends.segments import Segments
+from etlcli.errors import BadValue, RowError
+from etlcli.expr.analysis import rows_of
+from etlcli.expr.nodes import (
+    Across,
+    Apply,
+    Call,
+    Cast,
+    Check,
+    Coalesce,
+    Constant,
+    Expr,
+    Grouping,
+    Hash,
+    Input,
+    IsMissing,
+    Lookup,
+    Number,
+    Picked,
+    Probe,
+    Rows,
+    SourceRows,
+    Take,
+    Whole,
+    walk,
+)
 
 
-def evaluate(backend: Backend, root: Expr, inputs: Mapping[str, Column], known: Mapping[Expr, Column]) -> Column:
-    """`known` holds results that need no computing, and must hold every `Lookup`."""
-    with np.errstate(all="ignore"):  # Values under a null are arbitrary, and `Check` guards the others.
-        return _Evaluation(backend, inputs, known).column(root)
+class Tables(Protocol):
+    """Where fitted tables live is the caller's affair."""
+
+    def ids(self, node: Lookup, key: Column) -> Array: ...
+
+    def columns(self, node: Probe) -> list[Column]: ...
+
+    def whole(self, node: Whole) -> Column: ...
 
 
-class _Evaluation:
-    def __init__(self, backend: Backend, inputs: Mapping[str, Column], known: Mapping[Expr, Column]) -> None:
-        self._backend, self._xp, self._inputs, self._known = backend, backend.xp, inputs, known
+def uses_of(roots: Iterable[Expr], known: Container[Expr] = ()) -> Counter[Expr]:
+    """How often each node will be asked for, so that it can be dropped after the last time."""
+    roots = list(roots)
+    return Counter([*roots, *(operand for node in walk(roots, known) for operand in node.operands)])
+
+
+class Evaluation:
+    def __init__(
+        self,
+        backend: Backend,
+        tables: Tables,
+        uses: Mapping[Expr, int],
+        batch: Batch,
+        first_row: int = 0,
+        known: Mapping[Expr, Column] | None = None,
+    ) -> None:
+        """`known` holds results that need no computing. Any other grouping finds its groups within the batch."""
+        self.backend, self.batch, self.first_row = backend, batch, first_row
+        self.dropped: Counter[str] = Counter()
+        """By the `note` of the rows that were picked."""
+        self._xp, self._tables, self._uses, self._known = backend.xp, tables, dict(uses), known or {}
         self._results: dict[Expr, Column] = {}
+        self._indices: dict[Picked, Array | None] = {}
+        self._segments: dict[Grouping, Segments] = {}
 
     def column(self, node: Expr) -> Column:
-        if node not in self._results:
-            self._results[node] = self._known.get(node) or self._compute(node)
-        return self._results[node]
+        with np.errstate(all="ignore"):  # Values under a null are arbitrary, and `Check` guards the others.
+            return self._column(node)
+
+    def count(self, rows: Rows) -> int:
+        if rows in self._known:
+            return len(self._known[rows].values)
+        if isinstance(rows, Picked):
+            indices = self._picked(rows)
+            return self.count(rows.parent) if indices is None else len(indices)
+        if isinstance(rows, Grouping):
+            return self._grouped(rows).count if rows.regroups else self.count(rows.parent)
+        return self.batch.rows
+
+    def _column(self, node: Expr) -> Column:
+        if node in self._known:
+            return self._known[node]
+        result = self._results.pop(node) if node in self._results else self._compute(node)
+        self._uses[node] = left = self._uses.get(node, 1) - 1
+        if left > 0 or isinstance(node, Lookup):  # Ids that were spilled can be read only once.
+            self._results[node] = result
+        return result
 
     def _compute(self, node: Expr) -> Column:
+        backend = self.backend
         match node:
             case Input(name):
-                return self._nan_as_missing(self._inputs[name])
+                return nan_as_missing(backend, self.batch.columns[name])
             case Call():
                 return self._call(node)
             case Cast(operand, dtype):
-                x = self.column(operand)
+                x = self._column(operand)
                 return Column(x.array.astype(dtype, copy=False), x.valid, x.lists)
             case Coalesce(operand, filler):
-                x = self.column(operand)
+                x = self._column(operand)
                 return complete(x.values if x.valid is None else self._filled(x, filler), x)
             case IsMissing(operand):
-                x = self.column(operand)
+                x = self._column(operand)
                 return complete(self._xp.zeros(len(x.values), bool) if x.valid is None else ~x.valid, x)
             case Check():
                 self._check(node)
-                return self.column(node.operand)
+                return self._column(node.operand)
             case Hash(key):
-                x = self.column(key)
-                return Column(keys.xxh64(self._backend, x.values), x.valid, x.lists)
+                x = self._column(key)
+                return Column(keys.xxh64(backend, x.values), x.valid, x.lists)
+            case Lookup():
+                x = self._column(node.key)
+                return complete(self._tables.ids(node, x), x)
+            case Constant(str() | bytes() as value, _, rows):
+                return Column(keys.take(backend, columns.text(backend, value), self._xp.zeros(self.count(rows), int)))
+            case Constant(value, dtype, rows):
+                return Column(self._xp.full(self.count(rows), value, dtype))
+            case Take(operand, rows):
+                x, indices = self._column(operand), self._picked(rows)
+                return x if indices is None else columns.take(backend, x, indices)
+            case Rows():
+                return Column(self._numbers(node))
+            case Apply():
+                return self._applied(node)
+            case Across(grouping):
+                return self._run(node.function, [self._grouped(grouping)], node.arguments, grouping.parent)
+            case Probe():
+                leading = [backend, self._tables.columns(node), self._column(node.position)]
+                return self._run(node.function, leading, node.arguments, node)
+            case Whole():
+                return self._tables.whole(node)
         raise TypeError(f"cannot evaluate {type(node).__name__}")
 
-    def _nan_as_missing(self, x: Column) -> Column:
-        if x.is_text or x.array.dtype.kind != "f" or not (nan := self._xp.isnan(x.values)).any():
-            return x
-        return replace(x, valid=~nan if x.valid is None else x.valid & ~nan)
-
     def _call(self, node: Call) -> Column:
-        arguments = [self.column(item) if isinstance(item, Expr) else item for item in node.arguments]
-        columns = [item for item in arguments if isinstance(item, Column)]
-        masks = [column.valid for column in columns if column.valid is not None]
-        function = self._backend.log1p if node.function == "log1p" else getattr(self._xp, node.function)
+        arguments = self._evaluated(node.arguments)
+        given = [item for item in arguments if isinstance(item, Column)]
+        function = self.backend.log1p if node.function == "log1p" else getattr(self._xp, node.function)
         values = function(*(item.values if isinstance(item, Column) else item for item in arguments))
-        return Column(values, reduce(and_, masks) if masks else None, columns[0].lists)
+        return Column(values, columns.all_of(*(column.valid for column in given)), given[0].lists)
+
+    def _evaluated(self, arguments: Sequence[Any]) -> list[Any]:
+        return [self._column(item) if isinstance(item, Expr) else item for item in arguments]
+
+    def _applied(self, node: Apply) -> Column:
+        arguments = self._evaluated(node.arguments)
+        if isinstance(arguments[0], Column) and isinstance(coded := arguments[0].values, Coded):
+            distinct = node.function(self.backend, Column(coded.dictionary), *arguments[1:])
+            return columns.take(self.backend, distinct, coded.codes, arguments[0].valid)
+        return self._run(node.function, [self.backend], arguments, node)
+
+    def _run(self, function: Callable[..., Column], leading: list[Any], rest: Sequence[Any], located: Expr) -> Column:
+        arguments = self._evaluated(rest)
+        try:
+            return function(*leading, *arguments)
+        except BadValue as error:
+            raise self._error(error.message, located, error.row) from None
+
+    def _picked(self, rows: Picked) -> Array | None:
+        """None if they are just the parent's."""
+        if rows not in self._indices:
+            indices, before = self.column(rows.indices).array, self.count(rows.parent)
+            self._indices[rows] = None if rows.copies == 1 and len(indices) == before else indices
+            if rows.note and len(indices) < before:
+                self.dropped[rows.note] += before - len(indices)
+        return self._indices[rows]
+
+    def _grouped(self, grouping: Grouping) -> Segments:
+        if grouping not in self._segments:
+            backend, by, order = self.backend, self._evaluated(grouping.by), self._evaluated(grouping.order)
+            words = [part for column in order for part in sorting.sort_words(backend, column, grouping.descending)]
+            alone = None if grouping.alone is None else self._column(grouping.alone).array
+            self._segments[grouping] = Segments.by(backend, by, words, alone if alone is None or alone.any() else None)
+        return self._segments[grouping]
+
+    def _numbers(self, rows: Rows) -> Array:
+        if isinstance(rows, SourceRows):
+            return self._xp.arange(self.first_row, self.first_row + self.batch.rows, dtype=np.int64)
+        assert isinstance(rows, Picked | Grouping)
+        if isinstance(rows, Picked):
+            indices = self._picked(rows)
+        else:
+            indices = self._grouped(rows).first_rows if rows.regroups else None
+        if indices is not None and isinstance(rows.parent, SourceRows) and rows.parent not in self._known:
+            return indices + self.first_row
+        numbers = self._column(rows.parent).array
+        return numbers if indices is None else numbers.take(indices)
 
     def _filled(self, x: Column, filler: Number | str) -> Array | Strings:
-        xp, values, valid = self._xp, x.values, x.valid
+        backend, values, valid = self.backend, x.values, x.valid
         if not isinstance(filler, str):
-            return self._backend.fill(values, valid, filler)
-        data = np.frombuffer(filler.encode(), np.uint8)
-        text = Strings(xp.asarray(np.array([0, len(data)], np.int64)), xp.asarray(data))
+            return backend.fill(values, valid, filler)
+        text = columns.text(backend, filler)
         # A column of nothing but nulls has no type, and so no strings.
-        choices = keys.concatenate(self._backend, [text, values]) if isinstance(values, Strings) else text
-        return keys.take(self._backend, choices, xp.arange(1, len(values) + 1) * valid)
+        choices = keys.concatenate(backend, [text, values]) if isinstance(values, Strings) else text
+        return keys.take(backend, choices, self._xp.arange(1, len(values) + 1) * valid)
 
     def _check(self, node: Check) -> None:
-        condition = self.column(node.condition)
+        condition = self._column(node.condition)
         passed = condition.array if condition.valid is None else ~condition.valid | condition.array
         if passed.all():
             return
+        if node.excused is not None:
+            excused = self._column(node.excused)
+            passed = passed | columns.all_of(excused.array, excused.valid)
+            if passed.all():
+                return
         at = int(self._xp.argmin(passed))
-        shown = self.column(node.shown).array
+        shown = columns.shown(self.backend, self._column(node.shown), at)
         row = at if condition.lists is None else int((condition.lists.offsets <= at).sum()) - 1
-        raise RowError(node.message.replace("{value}", str(shown[at].item())), row)
+        raise self._error(node.message.replace("{value}", str(shown)), node.condition, row)
+
+    def _error(self, message: str, node: Expr, row: int) -> RowError:
+        rows = node if node in self._known and isinstance(node, Rows) else rows_of(node)
+        return RowError(message, int(self._column(rows).array[row]))
+
+
+def nan_as_missing(backend: Backend, x: Column) -> Column:
+    if not isinstance(x, Column) or x.is_text or x.array.dtype.kind != "f":
+        return x
+    nan = backend.xp.isnan(x.values)
+    return replace(x, valid=columns.all_of(x.valid, ~nan)) if nan.any() else x
 
 
 def complete(values: Array | Strings, like: Column) -> Column:

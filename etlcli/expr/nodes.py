@@ -1,22 +1,27 @@
 """The expression tree.
 
-An expression works on each value, or each element of a list. A missing operand gives a missing result unless the
-node says otherwise. Nodes compare by identity, so a shared node is computed once.
+An expression gives a column for some `Rows`. Most work on each value, or each element of a list, and a missing operand
+gives a missing result unless the node says otherwise. Nodes compare by identity, so a shared node is computed once.
 """
 
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from etlcli.backends.column import Column
+
 Number = int | float
 
 Function = Literal[
-    "add", "subtract", "divide", "remainder", "maximum", "minimum", "abs", "log1p",
-    "equal", "less_equal", "isfinite", "where",
+    "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power", "negative",
+    "maximum", "minimum", "abs", "sign", "floor", "ceil", "trunc", "rint",
+    "exp", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh",
+    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite", "isinf", "isnan",
+    "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_xor", "where",
 ]  # fmt: skip
-"""Named as in the array API standard."""
+"""Named as in NumPy and CuPy."""
 
 
 class Expr:
@@ -31,8 +36,14 @@ class Expr:
     def __sub__(self, other: "Expr | Number") -> "Expr":
         return call("subtract", self, other)
 
+    def __mul__(self, other: "Expr | Number") -> "Expr":
+        return call("multiply", self, other)
+
     def __truediv__(self, other: "Expr | Number") -> "Expr":
         return call("divide", self, other)
+
+    def __floordiv__(self, other: "Expr | Number") -> "Expr":
+        return call("floor_divide", self, other)
 
     def __mod__(self, other: "Expr | Number") -> "Expr":
         return call("remainder", self, other)
@@ -40,8 +51,54 @@ class Expr:
     def __le__(self, other: "Expr | Number") -> "Expr":
         return call("less_equal", self, other)
 
+    def __ge__(self, other: "Expr | Number") -> "Expr":
+        return call("greater_equal", self, other)
+
+    def __and__(self, other: "Expr") -> "Expr":
+        return call("logical_and", self, other)
+
+    def __or__(self, other: "Expr") -> "Expr":
+        return call("logical_or", self, other)
+
+    def __invert__(self) -> "Expr":
+        return call("logical_not", self)
+
     def cast(self, dtype: str | np.dtype) -> "Expr":
         return Cast(self, np.dtype(dtype))
+
+
+class Rows(Expr):
+    """A set of rows. As a column, it gives the number of the input row that each came from, which never falls."""
+
+
+@dataclass(frozen=True, eq=False)
+class SourceRows(Rows):
+    table: str = ""  # a side table, or else the input
+
+
+@dataclass(frozen=True, eq=False)
+class Picked(Rows):
+    """Some of the parent's rows, in order."""
+
+    parent: Rows
+    indices: Expr
+    copies: int = 1  # if a row can be picked more than once, about how often
+    note: str = ""  # tells the user how many rows were left out, as {count}
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping(Rows):
+    """The parent's rows by key. Its own rows are one for each group if it `regroups`, and else the parent's."""
+
+    parent: Rows
+    by: tuple[Expr, ...]
+    name: str  # the same in every plan of a job
+    subject: str  # what to put before an error
+    regroups: bool = False
+    order: tuple[Expr, ...] = ()
+    descending: bool = False
+    alone: Expr | None = None  # true for the rows that join no group
+    partial: bool = False  # whether each batch may be grouped by itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +106,49 @@ class Input(Expr):
     """A column as it was read."""
 
     name: str
+    table: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Expr):
+    value: Number | str | bytes
+    dtype: np.dtype | None  # None for text
+    rows: Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Expr):
+    """A column of the parent's rows, for the picked ones."""
+
+    operand: Expr
+    rows: Picked
 
 
 @dataclass(frozen=True, eq=False)
 class Call(Expr):
     function: Function
     arguments: tuple[Expr | Number, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """`function(backend, *arguments)`, with a column for each expression. The function sees to missing values."""
+
+    function: Callable[..., Column]
+    arguments: tuple[Any, ...]
+    width: int = field(default=0, kw_only=True)  # the bytes of a row, where they can far exceed the operands'
+    rows: Rows | None = field(default=None, kw_only=True)  # where they are not the first operand's
+
+
+@dataclass(frozen=True, eq=False)
+class Across(Expr):
+    """`function(segments, *arguments)`, from columns of the grouping's parent to one of the grouping's own rows."""
+
+    grouping: Grouping
+    name: str  # unique within the grouping
+    function: Callable[..., Column]
+    arguments: tuple[Any, ...]
+    width: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +180,7 @@ class Check(Expr):
     condition: Expr
     shown: Expr
     message: str
+    excused: Expr | None = None  # true where a failure does not count; computed only after one
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +192,7 @@ class Hash(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Expr):
-    """The key's id in `table`, as int32. Never missing, as with `Coalesce`.
-
-    Where the table lives is the caller's affair, so it hands the evaluator the result.
-    """
+    """The key's id in `table`, as int32. Never missing, as with `Coalesce`."""
 
     key: Expr
     table: Any
@@ -109,19 +201,58 @@ class Lookup(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Probe(Expr):
+    """`function(backend, columns, position, *arguments)`, where `position` is a row of those columns, or below 0.
+
+    The function reads no other row, so a table too large for memory can be probed a slice at a time.
+    """
+
+    position: Expr
+    table: Any
+    columns: tuple[str, ...]
+    function: Callable[..., Column]
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Whole(Expr):
+    """`function(backend, column)` of all of a table's column, held in memory. It is no column of any rows."""
+
+    table: Any
+    column: str
+    function: Callable[..., Column]
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Unfitted(Expr):
-    """Stands in for a result that needs a statistic not yet learnt. It cannot be evaluated."""
+    """Stands in for a statistic not yet learnt, or for a result that needs it. It cannot be evaluated."""
 
     statistic: str
-    inputs: tuple[Expr, ...]
+    inputs: tuple[Expr, ...] = ()
+
+    def of(self, *inputs: Expr) -> "Unfitted":
+        """The result that will be computed from the statistic and these."""
+        return Unfitted(self.statistic, inputs)
 
 
 def call(function: Function, *arguments: Expr | Number) -> Expr:
     return Call(function, arguments)
 
 
+def apply(function: Callable[..., Column], *arguments: Any, width: int = 0, rows: Rows | None = None) -> Expr:
+    return Apply(function, arguments, width=width, rows=rows)
+
+
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
     """Each node once, leaving out the `known` ones and what only they need."""
+    return walk_by(roots, lambda node: node.operands, known)
+
+
+def walk_by(
+    roots: Iterable[Expr], inner: Callable[[Expr], Iterable[Expr]], known: Container[Expr] = ()
+) -> Iterator[Expr]:
+    """As `walk`, going on from each node to those that `inner` gives."""
     seen: set[Expr] = set()
     stack = list(roots)[::-1]
     while stack:
@@ -129,25 +260,4 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
         if node not in seen and node not in known:
             seen.add(node)
             yield node
-            stack += node.operands[::-1]
-
-
-def input_names(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[str]:
-    return list(dict.fromkeys(node.name for node in walk(roots, known) if isinstance(node, Input)))
-
-
-def bare_keys(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
-    """The inputs that nothing reads but `Hash` and `Lookup`."""
-    roots = list(roots)
-    nodes = list(walk(roots, known))
-    others = [*roots, *(x for node in nodes if not isinstance(node, Hash | Lookup) for x in node.operands)]
-    return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
-
-
-def lookups_by_level(roots: Iterable[Expr]) -> list[list[Lookup]]:
-    """Each in a later level than those that its key needs."""
-    levels: dict[int, list[Lookup]] = {}
-    for node in walk(roots):
-        if isinstance(node, Lookup):
-            levels.setdefault(sum(isinstance(inner, Lookup) for inner in walk([node.key])), []).append(node)
-    return [levels[depth] for depth in sorted(levels)]
+            stack += list(inner(node))[::-1]

@@ -1,23 +1,26 @@
 """The input of a job: its columns and types at once, its rows when asked."""
 
-from collections.abc import Collection, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
 from etlcli import dtypes
-from etlcli.backends.files import ParquetFile
+from etlcli.backends.files import HeldRows, ParquetFile
 from etlcli.errors import EtlError, suggestion
 from etlcli.fields import Field
-from etlcli.io.discovery import find_files
+from etlcli.io.discovery import FoundFile, find_files
 from etlcli.io.options import InputOptions, by_column, declared_type
 from etlcli.store import files, remote_parquet
 
 if TYPE_CHECKING:
     from etlcli.io.text_input import TextInput
+
+_T = TypeVar("_T")
 
 _REQUESTS_AT_ONCE = 16
 
@@ -29,22 +32,41 @@ class Dataset:
     files: list[ParquetFile]
     types: Mapping[str, pa.DataType]
     rows_per_input: list[int]  # a text file may have become several files
+    history_rows: int = 0  # those at the start that only windows see
 
     @cached_property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
+
+    def place_of(self, row: int) -> str:
+        """Names a row as its user would find it."""
+        for file in self.files:
+            if row < file.rows:
+                break
+            row -= file.rows
+        return f"{file.origin}, row {file.origin_row + row + 1:,}"
 
     def schema(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema((name, self.types[name]) for name in columns)
 
 
 class Input:
-    def __init__(self, inputs: Sequence[str], options: InputOptions, fitted: bool = False) -> None:
+    def __init__(
+        self, inputs: Sequence[str] | HeldRows, options: InputOptions, fitted: bool = False, history: Sequence[str] = ()
+    ) -> None:
         """Reads footers, and the first lines of text files. After a fit, `types` may name columns that are absent."""
-        self._found = find_files(inputs)
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(map(files.is_remote, self.paths)) else 1) as pool:
-            footers = pool.map(lambda file: file.is_parquet() and remote_parquet.describe(file.entry), self._found)
+        self._held, self._history = isinstance(inputs, HeldRows), find_files(history)
+        self._may_lack: dict[str, Collection[str]] = {}
+        if isinstance(inputs, HeldRows):
+            self._found = [FoundFile(files.Entry(inputs.origin, "file", 0, uuid.uuid4().hex), {})]
+            self._parquet: dict[str, ParquetFile] = {inputs.origin: inputs}
+        else:
+            self._found = [*self._history, *find_files(inputs)]
+            footers = self._of_each(lambda file: file.is_parquet() and remote_parquet.describe(file.entry))
             self._parquet = {file.path: footer for file, footer in zip(self._found, footers, strict=True) if footer}
+        own = {files.absolute(path) for path in self.paths[len(self._history) :]} if history else ()
+        for path in (file.path for file in self._history if files.absolute(file.path) in own):
+            raise EtlError(f"{path}: is both history and input, so later rows would see each of its rows twice")
         self.text: TextInput | None = None
         if text_entries := [file.entry for file in self._found if file.path not in self._parquet]:
             from etlcli.io import text_input  # DuckDB is slow to import.
@@ -62,6 +84,30 @@ class Input:
     @property
     def paths(self) -> list[str]:
         return [file.path for file in self._found]
+
+    @property
+    def stored_paths(self) -> list[str]:
+        return [] if self._held else self.paths
+
+    def contents(self) -> list[str]:
+        """A fingerprint of each file's content, whatever its name."""
+        if isinstance(held := self._parquet.get(self.paths[0]), HeldRows):
+            return [held.content()]
+        return self._of_each(lambda file: files.fingerprint(file.entry))
+
+    def let_lack(self, in_history: Collection[str], in_input: Collection[str]) -> None:
+        """A file without one of these columns has missing values there."""
+        self._may_lack = dict.fromkeys(self.paths, in_input) | {file.path: in_history for file in self._history}
+        # Files of one shape may now differ in what they must have.
+        self._shapes = list(
+            {
+                (self._shape(file.path), *file.constants, id(self._may_lack[file.path])): file for file in self._found
+            }.values()
+        )
+
+    def _of_each(self, function: Callable[[FoundFile], _T]) -> list[_T]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(map(files.is_remote, self.paths)) else 1) as pool:
+            return list(pool.map(function, self._found))
 
     def expect(self, fitted: Sequence[Field], keys: Collection[str]) -> None:
         """Read text and folder names as the fit did, so that "12" stays a string if its column was one."""
@@ -107,17 +153,21 @@ class Input:
         """`parsed` has the Parquet files for each text file."""
         all_files, rows_per_input = [], []
         for found in self._found:
-            rows = 0
+            rows, constants = 0, dict.fromkeys(self._may_lack.get(found.path, ())) | found.constants
             for part in parsed.get(found.path, [None]):
                 file = self._parquet[found.path] if part is None else remote_parquet.describe(files.entry(part))
-                all_files.append(replace(file, origin=found.path, origin_row=rows, constants=found.constants))
+                all_files.append(replace(file, origin=found.path, origin_row=rows, constants=constants))
                 rows += file.rows
             rows_per_input.append(rows)
         types = {field.name: field.type for field in fields}
-        return Dataset(all_files, {name: types[name] for name in columns}, rows_per_input)
+        past = len(self._history)
+        return Dataset(
+            all_files, {name: types[name] for name in columns}, rows_per_input[past:], sum(rows_per_input[:past])
+        )
 
     def fingerprint(self) -> list[tuple[str, int, str]]:
-        return [(files.absolute(entry.path), entry.size, entry.version) for entry, _ in self._found]
+        described = [(files.absolute(entry.path), entry.size, entry.version) for entry, _ in self._found]
+        return [*described, ("history", len(self._history), "")]
 
     def _shape(self, path: str) -> object:
         return id(self._parquet[path].types) if path in self._parquet else tuple(self._names_in(path))
@@ -133,7 +183,7 @@ class Input:
                 found = self._stored_type(path, name)
             elif name in partition_values:
                 found = _type_of_constants([file.constants[name] for file in self._found if name in file.constants])
-            elif needed and names:
+            elif needed and names and name not in self._may_lack.get(path, ()):
                 raise EtlError(f'{path}: has no column "{name}"; {suggestion(name, names)}')
             else:
                 continue

@@ -1,7 +1,9 @@
 """How the output's rows are laid out in Parquet files."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -46,7 +48,7 @@ class OutputOptions:
 
 class Part(NamedTuple):
     number: int
-    rows: int
+    rows: int | None  # None for all that come, and no file if none do
 
 
 def part_name(number: int) -> str:
@@ -60,9 +62,14 @@ class Sink:
     schema: pa.Schema
     options: OutputOptions
     batch_rows: int
+    rows_vary: bool  # whether they are other than the input's
 
     def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> list[str]:
         """Deal the rows out to consecutive parts. Returns the names of the files."""
+        if parts[0].rows is None:
+            if (first := next(batches, None)) is None:
+                return []
+            batches = chain([first], batches)
         if len(parts) == 1 and not (self.options.row_group_rows or self.options.partition_by):
             return [self._write_file(part_name(parts[0].number), self.schema, batches)]  # never leaving the device
         rows = RowStream(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
@@ -80,7 +87,7 @@ class Sink:
         self.workspace.write(f"{self.folder}/{name}", schema, batches, encoding)
         return name
 
-    def _write_rows(self, name: str, schema: pa.Schema, rows: "RowStream", count: int) -> str:
+    def _write_rows(self, name: str, schema: pa.Schema, rows: "RowStream", count: int | None) -> str:
         return self._write_file(
             name, schema, map(Batch.of, rows.take(count, self.options.row_group_rows or self.batch_rows))
         )
@@ -133,19 +140,21 @@ class RowStream:
         self._batches = batches
         self._rest: pa.RecordBatch | None = None
 
-    def take(self, count: int, batch_rows: int) -> Iterator[pa.RecordBatch]:
-        for left in range(count, 0, -batch_rows):
-            yield self._next(min(left, batch_rows))
+    def take(self, count: int | None, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        """None takes all that are left."""
+        for left in range(sys.maxsize if count is None else count, 0, -batch_rows):
+            if not (pieces := self._next(min(left, batch_rows))):
+                return
+            yield pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
 
     def finish(self) -> None:
         """Lets the source run its last checks."""
         extra = next(self._batches, None)
         assert extra is None and not self._rest, "the parts must hold every row"
 
-    def _next(self, count: int) -> pa.RecordBatch:
+    def _next(self, count: int) -> list[pa.RecordBatch]:
         pieces = []
-        while count:
-            batch = self._rest or next(self._batches)
+        while count and (batch := self._rest or next(self._batches, None)) is not None:
             pieces.append(batch[:count])
             self._rest, count = batch[count:] or None, count - len(pieces[-1])
-        return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+        return pieces

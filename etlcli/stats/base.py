@@ -1,8 +1,8 @@
 """The shape of every statistic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,6 +20,11 @@ class Fit(BaseModel):
         """JSON data that differs between fits, but not with the device or the order of summing."""
 
 
+def rounded(number: Any) -> Any:
+    """For `identity`: a float without the digits that depend on the device."""
+    return f"{number + 0.0:.6g}" if isinstance(number, float) else number
+
+
 FitT = TypeVar("FitT", bound=Fit)
 
 
@@ -35,8 +40,8 @@ class Accumulator(ABC):
     """Belongs to one task."""
 
     @abstractmethod
-    def add(self, column: Column, positions: Array | None) -> None:
-        """A keyed statistic may be given `positions`, to fill with a number for each distinct value, or -1."""
+    def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
+        """A keyed statistic may be given `positions` for some inputs, to fill with a number for each value, or -1."""
 
     def memory(self) -> int:
         return 0
@@ -53,6 +58,10 @@ class Statistic(ABC, Generic[FitT]):
     fit_type: type[FitT]
     keyed = False
     """Whether it tells values apart, so that they must be read exactly."""
+
+    def pooled_with(self, other: Any) -> Self:
+        """One statistic for the inputs of both. Raises EtlError if they do not go together."""
+        raise NotImplementedError
 
     @abstractmethod
     def start(self, workspace: Workspace) -> Accumulator: ...

@@ -1,9 +1,9 @@
 """Exact counts of distinct values, ranked into a vocabulary."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from etlcli import dtypes
 from etlcli.backends import keys
 from etlcli.backends.column import Array, Column, Strings
 from etlcli.backends.key_index import KeyIndex
+from etlcli.errors import EtlError
 from etlcli.stats.base import Accumulator, Finished, Statistic
 from etlcli.stats.ranking import Counted, rank_in_parts
 from etlcli.stats.vocabulary import Vocabulary, write_vocabulary
@@ -40,9 +41,10 @@ class _Counter(Accumulator):
         self._rows = self._present = 0
         self._spilled: list[str] = []
 
-    def add(self, column: Column, positions: Array | None) -> None:
-        self._rows += len(column.values)
-        self._index.add(column, out=positions)
+    def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
+        for i, column in enumerate(inputs):
+            self._rows += len(column.values)
+            self._index.add(column, out=positions.get(i))
 
     def memory(self) -> int:
         return _memory_of(self._index)
@@ -77,6 +79,13 @@ class Counts(Statistic[Vocabulary]):
     @property
     def _dtype(self) -> np.dtype | None:
         return None if dtypes.is_text(self.key_type) else dtypes.storage(self.key_type)
+
+    def pooled_with(self, other: Any) -> Self:
+        if replace(other, key_type=self.key_type) != self:
+            raise EtlError("the nodes that share it differ in freq_threshold, max_size or num_buckets")
+        if (shared := dtypes.shared_key_type(self.key_type, other.key_type)) is None:
+            raise EtlError(f"it has {dtypes.name_of(self.key_type)} keys in one node and {other.key_type} in another")
+        return replace(self, key_type=shared)
 
     def start(self, workspace: Workspace) -> Accumulator:
         return _Counter(workspace, self._dtype)

@@ -1,7 +1,7 @@
 """Count, mean, standard deviation and range."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple
 
@@ -48,7 +48,11 @@ class _Sums(Accumulator):
     def __init__(self, backend: Backend) -> None:
         self._xp, self._run = backend.xp, _Run()
 
-    def add(self, column: Column, positions: Array | None) -> None:
+    def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
+        for column in inputs:
+            self._add(column)
+
+    def _add(self, column: Column) -> None:
         xp = self._xp
         values = column.array
         values = (values if column.valid is None else values[column.valid]).astype(np.float64, copy=False)

@@ -1,5 +1,6 @@
 """Files by path or fsspec URL. A failed call to a store is tried again."""
 
+import hashlib
 import os
 import re
 import tempfile
@@ -23,6 +24,7 @@ PARTIAL_SUFFIX = ".etl-partial"
 _RETRY_SECONDS = (0.5, 2.0, 5.0)
 _FINAL_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
 _SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|\?[^/]*=")  # A password may hold a slash, as AWS's do.
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 18
 _LOCAL = LocalFileSystem()
 
 
@@ -132,6 +134,17 @@ def glob(pattern: str) -> list[Entry]:
 
 def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
     return _call(path, lambda store, inner: store.cat_file(inner, start=start, end=end))
+
+
+def fingerprint(entry: Entry) -> str:
+    """Of a file's content: its size, and all of a small one or stretches from all over a large one."""
+    last = entry.size - _SAMPLE_BYTES
+    starts = [last * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+    spans = [(at, at + _SAMPLE_BYTES) for at in starts] if entry.size > _SAMPLES * _SAMPLE_BYTES else [(None, None)]
+    digest = hashlib.sha256(str(entry.size).encode())
+    for start, end in spans:
+        digest.update(read_bytes(entry.path, start, end))
+    return digest.hexdigest()[:32]
 
 
 def open_stream(path: str) -> IO[bytes]:

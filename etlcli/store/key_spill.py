@@ -51,7 +51,8 @@ class KeyWriter:
                 writer.add(self._on_host(columns), backend.to_host(chosen))
             else:  # Worth sorting by itself, and on the device.
                 groups = grouped(backend.xp, chosen)
-                writer.add_grouped(self._on_host([keys.take(backend, x, groups.order) for x in columns]), groups)
+                ordered = columns if groups.order is None else [keys.take(backend, x, groups.order) for x in columns]
+                writer.add_grouped(self._on_host(ordered), groups)
 
     def _on_host(self, columns: list[Array | Strings]) -> pa.RecordBatch:
         arrays = [self._workspace.backend.to_arrow(Column(x), _arrow_type(x)) for x in columns]

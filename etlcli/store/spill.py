@@ -24,7 +24,7 @@ _INDEX = np.dtype([("shard", "<i8"), ("start", "<i8"), ("bytes", "<i8"), ("rows"
 
 
 class Groups(NamedTuple):
-    order: Array  # of the rows, by shard
+    order: Array | None  # of the rows, by shard; None if they are so already
     shards: list[int]
     starts: list[int]  # of each shard in that order
 
@@ -33,8 +33,8 @@ def grouped(xp: Any, shards: Array) -> Groups:
     lowest = int(shards.min())
     # NumPy sorts 16 bits by radix, ten times as fast as it sorts 64.
     narrow = (shards - lowest).astype(np.min_scalar_type(int(shards.max()) - lowest))
-    order = xp.argsort(narrow, kind="stable")
-    narrow = narrow[order]
+    order = None if (narrow[1:] >= narrow[:-1]).all() else xp.argsort(narrow, kind="stable")
+    narrow = narrow if order is None else narrow.take(order)
     starts = xp.concatenate([xp.zeros(1, np.int64), xp.flatnonzero(narrow[1:] != narrow[:-1]) + 1])
     return Groups(order, [lowest + shard for shard in narrow[starts].tolist()], starts.tolist())
 
@@ -77,7 +77,7 @@ class SpillWriter:
         groups = grouped(np, np.concatenate(shard_arrays))
         self._held, self._held_bytes = [], 0
         del batches, shard_arrays
-        self.add_grouped(batch.take(from_numpy(groups.order)), groups)
+        self.add_grouped(batch if groups.order is None else batch.take(from_numpy(groups.order)), groups)
 
     def _finish(self) -> None:
         if self._held:

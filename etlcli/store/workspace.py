@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import pyarrow as pa
 
 from etlcli.backends import Device, load_backend
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Batch
-from etlcli.backends.files import Encoding, Piece, joined, windows
+from etlcli.backends.files import Encoding, HeldRows, Piece, joined, windows
 from etlcli.store import files, remote_parquet
 
 
@@ -19,15 +20,23 @@ class Workspace:
     fitted: str  # the folder of the fitted workflow
     batch_bytes: int  # a task holds a few pieces of data of this size
     table_bytes: int  # and hash tables, or rows being put in order, up to this size
+    fresh: tuple[str, ...] = ()  # the stems of tables that were learnt for this run alone, and are in the spill folder
 
     @property
     def backend(self) -> Backend:
         return load_backend(self.device)
 
+    def folder_of(self, file: str) -> str:
+        return self.spill if PurePath(file).stem in self.fresh else self.fitted
+
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
     ) -> Iterator[Batch]:
         """`Backend.read`, from a disk or a store."""
+        if pieces and isinstance(held := pieces[0].file, HeldRows):
+            for [piece] in windows(pieces, batch_rows, most_pieces=1):
+                yield held.batch(self.backend, piece.start, piece.start + piece.rows, schema)
+            return
         if not any(files.is_remote(piece.file.path) for piece in pieces):
             yield from self.backend.read(pieces, schema, batch_rows, codable)
             return

@@ -8,13 +8,11 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from etlcli.errors import EtlError, suggestion
+from etlcli.errors import EtlError
 from etlcli.store import files
+from etlcli.validation import KeyPath, explained
 
-KeyPath = tuple[str | int, ...]
 _Model = TypeVar("_Model", bound=BaseModel)
-
-_TUNING = {"split_out", "split_every", "cat_cache", "on_host", "search_sorted", "cardinality_memory_limit", "out_path"}
 
 
 def parse_yaml(text: str, name: str) -> Any:
@@ -34,6 +32,7 @@ class Document:
     data: Any
     text: str = ""  # empty for a workflow that was stored as data
     flags: dict[KeyPath, str] = field(default_factory=dict)  # parts that came from the command line
+    folder: str = ""  # that its paths are relative to
 
     @classmethod
     def read(cls, path: str) -> "Document":
@@ -43,14 +42,14 @@ class Document:
             raise EtlError(f"{path}: cannot read the workflow: {error.strerror or error}") from None
         except UnicodeError:
             raise EtlError(f"{path}: a workflow is a YAML file in UTF-8, and this is not") from None
-        return cls(path, parse_yaml(text, path), text)
+        return cls(path, parse_yaml(text, path), text, folder=path.rpartition("/")[0] or "/" * path.startswith("/"))
 
     def place(self, path: KeyPath) -> str:
         """`file:line` of the part at `path`, or of the nearest part around it."""
         if flag := self.flags.get(path[:2]):
             return flag
         if (node := self._tree) is None:
-            return self.name
+            return f'{self.name}, node "{path[1]}"' if path[:1] == ("nodes",) and path[1:] else self.name
         line = node.start_mark.line
         for step in path:
             if isinstance(node, MappingNode) and (pairs := [pair for pair in node.value if pair[0].value == str(step)]):
@@ -71,40 +70,5 @@ class Document:
         try:
             return model.model_validate(data)
         except ValidationError as invalid:
-            # A union reports each of its branches. The one that got furthest is the one the user meant.
-            problems = [(_steps_in(data, problem["loc"]), problem) for problem in invalid.errors()]
-            steps, problem = max(
-                problems, key=lambda item: (len(item[0]), not item[1]["type"].endswith(("_type", "missing")))
-            )
-        name = next((step for step in reversed(steps) if isinstance(step, str)), "")
-        if problem["type"] == "extra_forbidden":
-            advice = "etl tunes itself, so remove it" if name in _TUNING else suggestion(name, _keys_of(model))
-            message = f'{subject} has no setting "{name}"; {advice}'
-        elif problem["type"] == "missing":
-            message = f"{subject} needs {problem['loc'][-1]}"
-        elif problem["type"] == "value_error":
-            message = f"{name + ':' if name else subject} {problem['msg'].removeprefix('Value error, ')}"
-        else:
-            wanted = "should be a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
-            quotes = "; put it in quotes" if problem["type"] == "string_type" and _is_scalar(problem["input"]) else ""
-            message = f"{name or subject} {wanted}, not {str(problem['input'])[:80]!r}{quotes}"
+            steps, message = explained(invalid, model, data, subject)
         raise self.error(path + steps, message)
-
-
-def _steps_in(data: Any, location: KeyPath) -> KeyPath:
-    """The location without pydantic's names for the branches of unions."""
-    steps = []
-    for step in location:
-        parts = dict(enumerate(data)) if isinstance(data, list) else data
-        if isinstance(parts, dict) and step in parts:
-            steps.append(step)
-            data = parts[step]
-    return tuple(steps)
-
-
-def _keys_of(model: type[BaseModel]) -> list[str]:
-    return [info.alias or name for name, info in model.model_fields.items()]
-
-
-def _is_scalar(value: object) -> bool:
-    return not isinstance(value, dict | list)

@@ -1,10 +1,12 @@
-"""The fitted workflow: a movable folder with a JSON manifest and Parquet vocabularies."""
+"""The fitted workflow: a movable folder with a JSON manifest and Parquet vocabularies and tables."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from functools import cached_property, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pyarrow as pa
 import pydantic
@@ -13,19 +15,66 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.fields import Field
+from etlcli.io.folders import Destination, Draft, build_folder
 from etlcli.io.targets import require_complete
+from etlcli.progress import Progress
 from etlcli.stats.base import Fit
+from etlcli.stats.extremes import ExtremesFit
+from etlcli.stats.key_file import KeyFile
 from etlcli.stats.moments import MomentsFit
+from etlcli.stats.quantiles import QuantilesFit
+from etlcli.stats.table import Table
 from etlcli.stats.vocabulary import Vocabulary
 from etlcli.store import files
 from etlcli.workflow.document import Document
 from etlcli.workflow.graph import Graph, build_graph
+from etlcli.workflow.plan import Plan
+from etlcli.workflow.planner import Columns, Situation, make_plan
 from etlcli.workflow.schema import SCHEMA_FILE, OutputSchema
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 WORKFLOW_FOLDER = "_workflow"
 """Where `etl run` puts the fitted workflow inside its output."""
+
+
+class FitFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    fingerprint: str
+    rows: int
+
+
+_FITS = {
+    "moments": MomentsFit,
+    "extremes": ExtremesFit,
+    "quantiles": QuantilesFit,
+    "vocabulary": Vocabulary,
+    "table": Table,
+}
+
+
+class OtherFit(Fit):
+    """A plug-in's own kind of statistic."""
+
+    model_config = ConfigDict(extra="allow", json_schema_extra={"properties": {"kind": {"not": {"enum": list(_FITS)}}}})
+
+    def identity(self) -> object:
+        return self.model_dump()
+
+
+def _kind_of(fit: Any) -> str:
+    kind = fit.get("kind") if isinstance(fit, dict) else getattr(fit, "kind", None)
+    return kind if isinstance(kind, str) and kind in _FITS else "other"
+
+
+if TYPE_CHECKING:
+    _AnyFit = Fit
+else:
+    _AnyFit = Annotated[
+        reduce(or_, (Annotated[fit, pydantic.Tag(kind)] for kind, fit in (_FITS | {"other": OtherFit}).items())),
+        pydantic.Discriminator(_kind_of),
+    ]
 
 
 class Manifest(BaseModel):
@@ -38,13 +87,17 @@ class Manifest(BaseModel):
     input_types: dict[str, str] = pydantic.Field(
         description="Every column of the fit's input, in order. `null` where the type is unknown or no op takes it."
     )
-    statistics: dict[str, Annotated[MomentsFit | Vocabulary, pydantic.Field(discriminator="kind")]] = pydantic.Field(
-        description="By node, op number and column or group, joined with `/`."
+    table_types: dict[str, dict[str, str]] = pydantic.Field(description="The same for each side table.")
+    fit_files: list[FitFile] = pydantic.Field(
+        description="The files of the fit in order, if roles matter to the workflow."
+    )
+    statistics: dict[str, _AnyFit] = pydantic.Field(
+        description="By node, op number and column or group, joined with `/`; a shared vocabulary by `/` and its name."
     )
     output: OutputSchema
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fitted:
     manifest: Manifest
     graph: Graph
@@ -54,17 +107,39 @@ class Fitted:
     def path(self) -> str:
         return f"{self.folder}/{MANIFEST_FILE}"
 
-    @property
-    def input_fields(self) -> list[Field]:
-        return [Field(name, dtypes.from_name(dtype)) for name, dtype in self.manifest.input_types.items()]
+    @cached_property
+    def columns(self) -> Columns:
+        return {
+            table: [Field(name, dtypes.from_name(dtype)) for name, dtype in types.items()]
+            for table, types in {**self.manifest.table_types, "": self.manifest.input_types}.items()
+        }
+
+    def plan(self, graph: Graph, situation: Situation) -> Plan:
+        """Of the workflow or a part of it, for the columns of the fit."""
+        if (key := (tuple(graph.output), situation)) not in self._plans:
+            plan = make_plan(graph, self.columns, self.manifest.statistics, situation)
+            for lacking in plan.waiting:
+                raise EtlError(f'{self.path}: is damaged: it lacks the statistic "{lacking}"')
+            self._plans[key] = plan
+        return self._plans[key]
+
+    @cached_property
+    def _plans(self) -> dict[object, Plan]:
+        return {}
 
 
 def save_fitted(
-    folder: str, graph: Graph, inputs: Sequence[Field], fits: Mapping[str, Fit], outputs: Sequence[Field], rows: int
+    folder: str,
+    graph: Graph,
+    columns: Columns,
+    fits: Mapping[str, Fit],
+    outputs: Sequence[Field],
+    rows: int,
+    fit_files: list[FitFile],
 ) -> str:
-    """Write the manifest, and return the workflow's id. The vocabularies are in `folder` already."""
+    """Write the manifest, and return the workflow's id. The vocabularies and tables are in `folder` already."""
     workflow = graph.as_data()
-    types = {field.name: _type_name(field.type) for field in inputs}
+    types = {table: {field.name: _type_name(field.type) for field in fields} for table, fields in columns.items()}
     identities = {key: fit.identity() for key, fit in fits.items()}
     names = [field.name for field in outputs]
     digest = hashlib.sha256(json.dumps([workflow["nodes"], names, identities], sort_keys=True).encode())
@@ -73,12 +148,14 @@ def save_fitted(
         {
             "format_version": FORMAT_VERSION,
             "workflow": workflow,
-            "input_types": types,
-            "statistics": fits,
+            "input_types": types.pop(""),
+            "table_types": types,
+            "fit_files": fit_files,
+            "statistics": {key: fit.model_dump() for key, fit in fits.items()},
             "output": schema,
         }
     )
-    _require_vocabularies(manifest, folder)
+    _require_files(manifest, folder)
     files.write_bytes(f"{folder}/{MANIFEST_FILE}", f"{manifest.model_dump_json(indent=2)}\n".encode(), sync=True)
     return schema.workflow_id
 
@@ -87,8 +164,8 @@ def _type_name(dtype: pa.DataType) -> str:
     return dtypes.name_of(dtype if dtypes.is_computable(dtype) else dtypes.with_element(dtype, pa.null()))
 
 
-def load_fitted(folder: str, input_settings: Sequence[str] = ()) -> Fitted:
-    """`folder` is a fitted workflow, or the output of `etl run`."""
+def load_fitted(folder: str, input_settings: Sequence[str] = (), graph: Graph | None = None) -> Fitted:
+    """`folder` is a fitted workflow, or the output of `etl run`. `graph` is its workflow, if the caller has that."""
     require_complete(folder := files.checked(folder))
     home = next((at for at in (folder, f"{folder}/{WORKFLOW_FOLDER}") if files.exists(f"{at}/{MANIFEST_FILE}")), None)
     if home is None:
@@ -102,13 +179,27 @@ def load_fitted(folder: str, input_settings: Sequence[str] = ()) -> Fitted:
         manifest = Manifest.model_validate(data)
     except ValueError as error:
         raise _damaged(path, error) from None
-    _require_vocabularies(manifest, home)
-    return Fitted(manifest, build_graph(Document(path, manifest.workflow), input_settings), files.absolute(home))
+    _require_files(manifest, home)
+    return Fitted(
+        manifest, graph or build_graph(Document(path, manifest.workflow), input_settings), files.absolute(home)
+    )
 
 
-def _require_vocabularies(manifest: Manifest, folder: str) -> None:
+def copy_fitted(fitted: Fitted, output: Destination) -> None:
+    names = [fit.file for fit in fitted.manifest.statistics.values() if isinstance(fit, KeyFile)]
+
+    def build(draft: Draft) -> None:
+        for name in [*names, MANIFEST_FILE]:
+            files.make_folder(f"{draft.folder}/{name}".rpartition("/")[0])
+            with files.writing(f"{draft.folder}/{name}", sync=True) as local:
+                files.download(f"{fitted.folder}/{name}", local)
+
+    build_folder(output, {"workflow": fitted.manifest.output.workflow_id}, build, Progress(), [fitted.path])
+
+
+def _require_files(manifest: Manifest, folder: str) -> None:
     for fit in manifest.statistics.values():
-        if isinstance(fit, Vocabulary):
+        if isinstance(fit, KeyFile):
             fit.entry(folder)
 
 

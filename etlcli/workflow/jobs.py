@@ -1,28 +1,28 @@
 """The jobs behind the commands: plan, fit, transform and run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import etlcli
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Kept, bytes_of, fit_pass
-from etlcli.engine.parse import parse_text
 from etlcli.engine.runner import Runner
 from etlcli.engine.settings import Settings
 from etlcli.engine.transform import transform_pass
-from etlcli.errors import EtlError, suggestion
-from etlcli.expr.nodes import input_names
 from etlcli.io.folders import Destination, Draft, build_folder
-from etlcli.io.inputs import Input
-from etlcli.io.options import OptionError
 from etlcli.io.parquet_output import OutputOptions
-from etlcli.stats.base import Fit
+from etlcli.ops.base import Feature
+from etlcli.ops.registry import require_installed
 from etlcli.store import files
-from etlcli.workflow.fitted import WORKFLOW_FOLDER, Fitted, load_schema, save_fitted
-from etlcli.workflow.graph import INPUT, Graph
-from etlcli.workflow.plan import Plan, make_plan
+from etlcli.workflow.applying import Application, Choices
+from etlcli.workflow.fitted import WORKFLOW_FOLDER, FitFile, Fitted, load_schema, save_fitted
+from etlcli.workflow.graph import Graph
+from etlcli.workflow.learning import Learning
+from etlcli.workflow.plan import Plan
+from etlcli.workflow.planner import Situation, make_plan
 from etlcli.workflow.schema import OutputSchema
+from etlcli.workflow.sources import Rows, Sources
 
 
 @dataclass(frozen=True)
@@ -31,91 +31,96 @@ class Result:
     device: str | None  # None if a resumed run found the work done
 
 
-def plan(graph: Graph, inputs: Sequence[str]) -> Plan:
-    """The types of undeclared text columns are those of the first rows."""
-    source = _open(graph, inputs)
-    first = make_plan(graph, source.fields(), {})
-    return make_plan(graph, source.sampled_fields(first.input_columns(), first.key_columns(), certain=False), {})
+def plan(graph: Graph, rows: Rows, tables: Mapping[str, Rows]) -> tuple[Plan, Plan]:
+    """For the fit, and for serving. The types of undeclared text columns are those of the first rows."""
+    sources = Sources.for_fit(graph, rows, tables)
+    columns = sources.sampled_fields(make_plan(graph, sources.fields(), {}), certain=False)
+    return make_plan(graph, columns, {}), make_plan(graph, columns, {}, Situation("serve", False))
 
 
 def fit(
-    graph: Graph, inputs: Sequence[str], output: Destination, settings: Settings, options: OutputOptions | None = None
+    graph: Graph,
+    rows: Rows,
+    tables: Mapping[str, Rows],
+    output: Destination,
+    settings: Settings,
+    options: OutputOptions | None = None,
 ) -> Result:
     """Write the fitted workflow, or with `options` the transformed rows, with the workflow in `_workflow`."""
     with settings.runner() as runner:
-        source = _open(graph, inputs)
-        first = make_plan(graph, source.fields(), {})
-        columns = first.input_columns()
+        sources = Sources.for_fit(graph, rows, tables)
+        first = make_plan(graph, sources.fields(), {})
         # Files that disagree, and text where an op needs a number, are refused before any work.
-        make_plan(graph, source.sampled_fields(columns, first.key_columns(), certain=True), {})
+        make_plan(graph, sources.sampled_fields(first, certain=True), {}).passes()
         if options:
             options.check([field for field, _ in first.outputs])
 
         def build(draft: Draft) -> Engine:
-            parsed = parse_text(source, columns, first.key_columns(), settings, runner, draft)
-            fields = source.fields(columns)
-            current = make_plan(graph, fields, {})
+            needed = {name: first.input_columns(name) for name in sources.inputs}
+            columns, datasets = sources.read(needed, first, None, settings, runner, draft)
+            files.make_folder(folder := f"{draft.folder}/{WORKFLOW_FOLDER}" if options else draft.folder)
+            engine = Engine(settings, runner, datasets[""], draft, folder)
+            learning = Learning(engine, datasets, partial(make_plan, graph, columns), {})
             if options:
-                options.check([field for field, _ in current.outputs])
-            folder = f"{draft.folder}/{WORKFLOW_FOLDER}" if options else draft.folder
-            files.make_folder(folder)
-            engine = Engine(settings, runner, source.dataset(parsed, fields, columns), draft, folder)
-            fits: dict[str, Fit] = {}
-            kept: Kept = {}
-            passes = len(current.passes())
-            for number in range(passes):
-                name = "fit" if passes == 1 else f"fit {number + 1}/{passes}"
-                learnt, seen = fit_pass(engine, name, current.passes()[0], kept, keep=options is not None)
-                fits, kept = fits | learnt, kept | seen
-                current = make_plan(graph, fields, fits)
-            outputs = [field for field, _ in current.outputs]
-            workflow_id = save_fitted(folder, graph, fields, fits, outputs, engine.dataset.rows)
+                options.check([field for field, _ in learning.plan.outputs])
+            learning.learn(then_transform=options is not None)
+            outputs, fit_files = learning.plan.outputs, []
+            if learning.plan.depends_on_role:
+                seen = zip(sources.inputs[""].contents(), engine.dataset.rows_per_input, strict=True)
+                fit_files = [FitFile(fingerprint=fingerprint, rows=count) for fingerprint, count in seen]
+            fields = [field for field, _ in outputs]
+            workflow_id = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
             if options:
-                by_expr = {current.requests[key].inputs[i]: runs for (key, i), runs in kept.items()}
-                transform_pass(engine, current.outputs, options, by_expr, bytes_of(kept))
-                OutputSchema.of(outputs, engine.dataset.rows, workflow_id, options.partition_by).save(draft.folder)
+                _write(learning, outputs, options, workflow_id)
             return engine
 
         job = {"workflow": graph.as_data(), "output flags": options and asdict(options)}
-        return _built(output, job, source, [graph.document.name], [], settings, runner, build)
+        return _built(graph, output, job, sources, [graph.document.name], [], settings, runner, build)
 
 
 def transform(
-    fitted: Fitted, inputs: Sequence[str], output: Destination, settings: Settings, options: OutputOptions
+    fitted: Fitted, rows: Rows, choices: Choices, output: Destination, settings: Settings, options: OutputOptions
 ) -> Result:
-    graph, fits, workflow_id = fitted.graph, fitted.manifest.statistics, fitted.manifest.output.workflow_id
-    # Selectors resolve against the fit's columns, so a new column in this input changes nothing.
-    first = make_plan(graph, fitted.input_fields, fits)
-    if first.passes():
-        raise EtlError(f'{fitted.path}: is damaged: it lacks the statistic "{next(iter(first.passes()[0]))}"')
+    workflow_id = fitted.manifest.output.workflow_id
     with settings.runner() as runner:
-        source = _open(graph, inputs, fitted=True)
-        present = _computable_outputs(first, source, settings)
-        columns = input_names(expr for field, expr in first.outputs if field.name in present)
-        keys = first.key_columns()
-        source.expect(fitted.input_fields, keys)
-        source.fields(columns)  # Files that disagree are refused before any work.
-        options.check([field for field, _ in first.outputs if field.name in present])
+        application = Application(fitted, rows, choices, settings.progress)
+        options.check([field for field, _ in application.outputs_of(application.first)])
 
         def build(draft: Draft) -> Engine:
-            parsed = parse_text(source, columns, keys, settings, runner, draft)
-            fields = source.fields_as_fitted(fitted.input_fields, columns, keys)
-            outputs = [feature for feature in make_plan(graph, fields, fits).outputs if feature.field.name in present]
-            written = [field for field, _ in outputs]
-            options.check(written)
-            engine = Engine(settings, runner, source.dataset(parsed, fields, columns), draft, fitted.folder)
-            transform_pass(engine, outputs, options, {}, 0)
-            OutputSchema.of(written, engine.dataset.rows, workflow_id, options.partition_by).save(draft.folder)
+            columns, datasets = application.sources.read(
+                application.needed, application.first, fitted.columns, settings, runner, draft
+            )
+            engine = Engine(settings, runner, datasets[""], draft, fitted.folder)
+            situation = application.standing.situation(fitted, engine.dataset.rows_per_input, engine.history_rows)
+            planned = partial(make_plan, application.graph, columns, situation=situation)
+            stems = [request.file_stem for request in planned(application.fits).waiting.values()]
+            engine.workspace = replace(engine.workspace, fresh=tuple(stems))
+            learning = Learning(engine, datasets, planned, application.fits)
+            learning.learn(then_transform=False)
+            _write(learning, application.outputs_of(learning.plan), options, workflow_id)
             return engine
 
-        job = {"workflow": [workflow_id, graph.as_data()], "output flags": asdict(options)}
-        return _built(output, job, source, [], [fitted.path], settings, runner, build)
+        job = {
+            "workflow": [workflow_id, application.graph.as_data()],
+            "role": application.standing.role,
+            "output flags": asdict(options),
+        }
+        return _built(fitted.graph, output, job, application.sources, [], [fitted.path], settings, runner, build)
+
+
+def _write(learning: Learning, outputs: Sequence[Feature], options: OutputOptions, workflow_id: str) -> None:
+    options.check(fields := [field for field, _ in outputs])
+    passes = learning.for_transform(outputs)
+    written = transform_pass(passes, outputs, options)
+    schema = OutputSchema.of(fields, written.rows, workflow_id, options.partition_by, written.lengths)
+    schema.save(passes.engine.draft.folder)
 
 
 def _built(
+    graph: Graph,
     output: Destination,
     job: Mapping[str, Any],
-    source: Input,
+    sources: Sources,
     read_here: Sequence[str],
     read_by_tasks: Sequence[str],
     settings: Settings,
@@ -127,32 +132,12 @@ def _built(
     def checked_build(draft: Draft) -> None:
         nonlocal device
         # One file of each folder shows whether a worker has the folder.
-        samples = {path.rpartition("/")[0]: files.absolute(path) for path in [*source.paths, *read_by_tasks]}
+        samples = {path.rpartition("/")[0]: files.absolute(path) for path in [*sources.paths, *read_by_tasks]}
         runner.require_shared(list(samples.values()), [draft.folder, draft.spill])
+        runner.in_each_process(partial(require_installed, graph.plug_ins))
         device = build(draft).workspace.device
 
-    whole_job = {**job, "input": source.fingerprint(), "version of etl": etlcli.__version__}
-    inputs = [*source.paths, *read_here, *read_by_tasks]
+    whole_job = {**job, "input": sources.fingerprint(), "version of etl": etlcli.__version__}
+    inputs = [*sources.paths, *read_here, *read_by_tasks]
     build_folder(output, whole_job, checked_build, settings.progress, inputs, settings.spill_dir, not runner.is_local)
     return Result(load_schema(output.path), device)
-
-
-def _open(graph: Graph, inputs: Sequence[str], fitted: bool = False) -> Input:
-    try:
-        return Input(inputs, graph.options, fitted)
-    except OptionError as error:
-        raise graph.document.error((INPUT, *error.path), str(error)) from None
-
-
-def _computable_outputs(plan: Plan, source: Input, settings: Settings) -> set[str]:
-    """All of them, except targets whose columns the input lacks."""
-    offered = set(source.names)
-    for name in plan.input_columns(with_targets=False):
-        if name not in offered:
-            raise EtlError(f'{source.paths[0]}: has no column "{name}"; {suggestion(name, source.names)}')
-    present = {field.name for field, expr in plan.outputs if offered.issuperset(input_names([expr]))}
-    if not present:
-        raise EtlError(f"{source.paths[0]}: has none of the workflow's columns")
-    if absent := [field.name for field, _ in plan.outputs if field.name not in present]:
-        settings.progress.note(f"The input lacks the target {', '.join(absent)}, so the output does too.")
-    return present

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from etlcli.io.options import InputOptions
-from etlcli.ops import OPS
+from etlcli.ops.registry import OPS
 from etlcli.workflow.fitted import Manifest
-from etlcli.workflow.graph import NodeSpec, WorkflowSpec
+from etlcli.workflow.graph import NodeSpec, TableSpec, WorkflowSpec
 from etlcli.workflow.schema import OutputSchema
 
 
@@ -25,6 +25,7 @@ def json_schemas() -> dict[str, dict[str, Any]]:
 def _workflow() -> dict[str, Any]:
     """The loader validates the parts one at a time, for the sake of its messages. Here they are put together."""
     settings = {name: op.model_json_schema() for name, op in OPS.items()}
+    shared = {name: part for schema in settings.values() for name, part in schema.pop("$defs", {}).items()}
     bare = {"enum": [name for name, schema in settings.items() if "required" not in schema]}
     with_settings = {
         "type": "object",
@@ -35,8 +36,11 @@ def _workflow() -> dict[str, Any]:
     }
     node: dict[str, Any] = NodeSpec.model_json_schema() | {"type": ["object", "null"]}
     node["properties"]["ops"]["items"] = {"anyOf": [bare, with_settings]}
-    workflow: dict[str, Any] = WorkflowSpec.model_json_schema() | {"title": "etl workflow"}
+    workflow: dict[str, Any] = WorkflowSpec.model_json_schema() | {"title": "etl workflow", "$defs": shared}
     workflow["properties"]["input"] = InputOptions.model_json_schema()
+    workflow["properties"]["tables"]["additionalProperties"] = {
+        "anyOf": [{"type": "string"}, TableSpec.model_json_schema()]
+    }
     workflow["properties"]["nodes"]["additionalProperties"] = node
     return workflow
 

@@ -1,25 +1,17 @@
-"""From a graph and the input's columns to one expression for each output column.
+"""A plan: one expression for each output column, and the statistics that they wait for."""
 
-Planning reads no rows. It is repeated after each pass of a fit, with the statistics learnt so far.
-"""
-
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import cast
-
-import pyarrow as pa
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 
 from etlcli.engine.fit import Request
 from etlcli.errors import EtlError
-from etlcli.expr.nodes import Cast, Coalesce, Expr, Hash, Input, Unfitted, input_names, walk
-from etlcli.fields import Field, Tag
-from etlcli.ops.base import Feature, Group
-from etlcli.selectors import select
-from etlcli.stats.base import Fit, FitT, Statistic
-from etlcli.workflow.document import KeyPath
-from etlcli.workflow.graph import INPUT, Graph, Node
+from etlcli.expr.analysis import global_groupings, input_names, key_names
+from etlcli.expr.nodes import Across, Expr, Grouping, Unfitted, walk
+from etlcli.fields import Tag
+from etlcli.ops.base import Feature
 
 
 @dataclass(frozen=True)
@@ -27,126 +19,67 @@ class Plan:
     nodes: dict[str, list[Feature]]
     outputs: list[Feature]
     requests: dict[str, Request]  # learnt or not
+    targets: list[Expr]  # outputs so tagged, and what ops use as one
+    depends_on_role: bool
+    for_other_roles: Sequence[str] = ()  # statistics that their outputs wait for
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [output.expr for output in self.outputs]
+
+    @cached_property
+    def waiting(self) -> dict[str, Request]:
+        """What the output needs and has not got, directly or for the sake of another statistic."""
+        needed = [*unfitted(self.roots), *self.for_other_roles]
+        for key in needed:
+            needed += [earlier for earlier in unfitted(self.requests[key].inputs) if earlier not in needed]
+        return {key: self.requests[key] for key in needed}
+
+    @property
+    def wanted(self) -> list[Expr]:
+        """All that is yet to be computed."""
+        return [*self.roots, *(x for request in self.waiting.values() for x in request.inputs)]
 
     def passes(self) -> list[dict[str, Request]]:
-        """What the output still needs, by level: a statistic comes one pass after those that feed it."""
+        """What is waiting, by level: a statistic comes one pass after those that feed it."""
+        aggregates: dict[Grouping, list[Expr]] = {}
+        for node in walk(self.wanted):
+            if isinstance(node, Across):
+                aggregates.setdefault(node.grouping, []).append(node)
+        # So that rows are grouped once, that waits for all that is aggregated over them, where it can.
+        with suppress(CycleError):
+            return self._levels(aggregates)
+        try:
+            return self._levels({})
+        except CycleError as error:
+            subject = self.requests[min(error.args[1], key=lambda key: not key.startswith("/"))].subject
+            raise EtlError(f"{subject} would count keys that depend on its own ids; share it only among raw keys") from None
 
-        @cache
-        def level(key: str) -> int:
-            return max((level(earlier) + 1 for earlier in _unfitted(self.requests[key].inputs)), default=0)
+    def _levels(self, aggregates: dict[Grouping, list[Expr]]) -> list[dict[str, Request]]:
+        sorter = TopologicalSorter[str]()
+        for key, request in self.waiting.items():
+            grouped = (x for grouping in global_groupings(request.inputs) for x in aggregates.get(grouping, ()))
+            sorter.add(key, *unfitted([*request.inputs, *grouped]))
+        sorter.prepare()
+        levels = []
+        while ready := set(sorter.get_ready()):
+            levels.append({key: request for key, request in self.waiting.items() if key in ready})
+            sorter.done(*ready)
+        return levels
 
-        needed = _unfitted(output.expr for output in self.outputs)
-        levels = range(max(map(level, needed), default=-1) + 1)
-        return [{key: self.requests[key] for key in needed if level(key) == at} for at in levels]
+    def input_columns(self, table: str = "") -> list[str]:
+        """Those that the outputs and their statistics read, of the input or of a side table."""
+        return input_names(self.wanted, table=table)
 
-    def input_columns(self, with_targets: bool = True) -> list[str]:
-        return input_names(expr for field, expr in self.outputs if with_targets or Tag.TARGET not in field.tags)
+    def request_columns(self) -> list[str]:
+        """The input's columns without those that feed only targets or statistics."""
+        return input_names((expr for field, expr in self.outputs if Tag.TARGET not in field.tags), table="")
 
-    def key_columns(self) -> set[str]:
-        """The input columns whose values are counted or hashed as they are."""
-        keys = [key for request in self.requests.values() if request.statistic.keyed for key in request.inputs]
-        keys += [node.key for node in walk(output.expr for output in self.outputs) if isinstance(node, Hash)]
-        names = set()
-        for key in keys:
-            while isinstance(key, Cast | Coalesce):
-                key = key.operand
-            if isinstance(key, Input):
-                names.add(key.name)
-        return names
-
-
-def make_plan(graph: Graph, inputs: Sequence[Field], fits: Mapping[str, Fit]) -> Plan:
-    planner = _Planner(graph, fits)
-    planner.nodes[INPUT] = [Feature(_with_list_tag(field), Input(field.name)) for field in inputs]
-    for name, node in graph.nodes.items():
-        planner.nodes[name] = planner.plan_node(name, node)
-    return Plan(planner.nodes, planner.side_by_side(graph.output, ("output",)), planner.requests)
-
-
-class _Planner:
-    def __init__(self, graph: Graph, fits: Mapping[str, Fit]) -> None:
-        self._document, self._fits = graph.document, fits
-        self.nodes: dict[str, list[Feature]] = {}
-        self.requests: dict[str, Request] = {}
-
-    def side_by_side(self, names: list[str], path: KeyPath) -> list[Feature]:
-        owners: dict[str, str] = {}
-        for i, name in enumerate(names):
-            for field, _ in self.nodes[name]:
-                if field.name in owners:
-                    message = f'the column "{field.name}" comes from both "{owners[field.name]}" and "{name}"'
-                    raise self._document.error((*path, i), message)
-                owners[field.name] = name
-        return [feature for name in names for feature in self.nodes[name]]
-
-    def plan_node(self, name: str, node: Node) -> list[Feature]:
-        path: KeyPath = ("nodes", name)
-        groups = self._selected(node, path)
-        for i, op in enumerate(node.ops):
-            op_name = type(op).__name__
-            try:
-                groups = op.apply(groups, partial(self._learn, name, i, op_name))
-            except EtlError as error:
-                raise self._document.error((*path, "ops", i), f"{op_name} {error}") from None
-        result: dict[str, Feature] = {}
-        for field, expr in (feature for group in groups for feature in group):
-            if field.name in result:
-                raise self._document.error(path, f'the node "{name}" emits the column "{field.name}" twice')
-            result[field.name] = Feature(_with_list_tag(field).tagged(node.spec.tags), expr)
-        return list(result.values())
-
-    def _selected(self, node: Node, path: KeyPath) -> list[Group]:
-        offered = {feature.field.name: feature for feature in self.side_by_side(node.spec.sources, (*path, "from"))}
-        tags = {name: feature.field.tags for name, feature in offered.items()}
-
-        def matching(selector: str, *steps: str | int) -> list[str]:
-            try:
-                return select(selector, tags)
-            except EtlError as error:
-                raise self._document.error((*path, *steps), str(error)) from None
-
-        excluded = {name for i, selector in enumerate(node.spec.exclude) for name in matching(selector, "exclude", i)}
-        entries = list(enumerate(node.spec.columns or ["*"]))
-        members = {
-            i: [name for j, selector in enumerate(entry) for name in matching(selector, "columns", i, j)]
-            for i, entry in entries
-            if isinstance(entry, list)
-        }
-        # Overlapping selectors pick a column once, and leave the members of groups to their groups.
-        taken = excluded.union(*members.values())
-        groups: list[list[str]] = []
-        for i, entry in entries:
-            if isinstance(entry, list):
-                groups.append([name for name in dict.fromkeys(members[i]) if name not in excluded])
-            else:
-                names = matching(entry, "columns", i) if node.spec.columns else offered
-                groups += [[name] for name in names if name not in taken]
-                taken.update(names)
-        if not any(groups):
-            raise self._document.error((*path, "exclude"), "exclude leaves this node no columns")
-        return [[offered[name] for name in group] for group in groups if group]
-
-    def _learn(
-        self, node: str, op_number: int, op_name: str, name: str, statistic: Statistic[FitT], inputs: list[Feature]
-    ) -> FitT | Unfitted:
-        key = f"{node}/{op_number}/{name}"
-        if key in self.requests:
-            raise EtlError(f'has two statistics named "{name}"; set name_sep, or move one to another node')
-        exprs = tuple(expr for _, expr in inputs)
-        self.requests[key] = Request(
-            statistic,
-            exprs,
-            keepable=tuple(statistic.keyed and not pa.types.is_list(field.type) for field, _ in inputs),
-            subject=f'{self._document.place(("nodes", node, "ops", op_number))}: {op_name} of "{name}"',
-            # The number keeps apart names that differ only in case or in what a file name cannot hold.
-            file_stem=f"{len(self.requests):03}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:64]}",
-        )
-        return cast(FitT, self._fits[key]) if key in self._fits else Unfitted(key, exprs)
+    def key_columns(self, table: str = "") -> set[str]:
+        """The columns whose values are told apart exactly."""
+        inputs = [(request.statistic.keyed, x) for request in self.requests.values() for x in request.inputs]
+        return key_names((x for keyed, x in inputs if keyed), [*self.roots, *(x for _, x in inputs)], table)
 
 
-def _with_list_tag(field: Field) -> Field:
-    return field.tagged([Tag.LIST]) if pa.types.is_list(field.type) else field
-
-
-def _unfitted(roots: Iterable[Expr]) -> list[str]:
+def unfitted(roots: Iterable[Expr]) -> list[str]:
     return list(dict.fromkeys(node.statistic for node in walk(roots) if isinstance(node, Unfitted)))

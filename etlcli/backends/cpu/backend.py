@@ -67,6 +67,11 @@ class CpuBackend(Backend):
         # np.where branches on every row, and nulls are unpredictable.
         return (values ^ filler) * valid ^ filler if filler else values * valid
 
+    def runs(self, offsets: Array, firsts: Array, step: int) -> Array:
+        filled = np.empty(offsets[-1], np.int64)
+        kernels.fill_runs(filled, offsets.astype(np.int64), firsts.astype(np.int64), step)
+        return filled
+
     def gather(self, values: Array, rows: Array) -> Array:
         taken = np.empty(len(rows), values.dtype)
         kernels.gather(taken, values, rows)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,41 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
         builder.call(prefetch, [address, flag(0), flag(3), flag(1)])  # for reading, into every cache, as data
 
     return types.void(array, index), generate
+
+
+def each(step: Callable[..., None], count: int, *arguments: Any) -> None:
+    _loop_over(step)(count, arguments)
+
+
+@cache
+def _loop_over(step: Callable[..., None]) -> Any:
+    def loop(count: int, arguments: tuple[Any, ...]) -> None:
+        for i in range(count):
+            step(i, *arguments)
+
+    return _kernel(rows.named_for(step, loop))
+
+
+@_kernel
+def add_at(totals: Array, positions: Array, values: Array, valid: Array) -> None:
+    for i in range(len(positions)):
+        value = values[i] if len(values) else 1
+        totals[uint64(positions[i])] += value if not len(valid) or valid[i] else 0
+
+
+@_kernel
+def raise_at(highest: Array, positions: Array, words: Array, valid: Array) -> None:
+    for i in range(len(positions)):
+        at = uint64(positions[i])
+        highest[at] = max(highest[at], words[i] if not len(valid) or valid[i] else -(2**63))
+
+
+@_kernel
+def fill_runs(filled: Array, offsets: Array, firsts: Array, step: int) -> None:
+    for run in range(len(firsts)):
+        start = offsets[run]
+        for j in range(offsets[run + 1] - start):
+            filled[uint64(start + j)] = firsts[run] + step * j
 
 
 @_kernel

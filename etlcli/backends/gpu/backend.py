@@ -18,7 +18,7 @@ from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.files import Encoding, Piece, windows
 from etlcli.backends.gpu import cudf_parquet, kernels
-from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, to_cudf
+from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, from_cudf_series, to_cudf, to_cudf_frame
 
 _CONTEXT_BYTES = 800 << 20
 """What CUDA itself and the loaded kernels take."""
@@ -63,6 +63,14 @@ class GpuBackend(Backend):
 
     def to_host(self, array: Array) -> Array:
         return cp.asnumpy(array)
+
+    def to_frame(self, batch: Batch, schema: pa.Schema) -> Any:
+        return to_cudf_frame(batch, schema)
+
+    def from_series(self, series: Any, dtype: pa.DataType) -> Column:
+        if (column := from_cudf_series(series, dtype)) is not None:
+            return column
+        return super().from_series(series.to_arrow() if hasattr(series, "to_arrow") else cp.asnumpy(series), dtype)
 
     def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
         # Two stable radix sorts beat one sort that compares both columns.

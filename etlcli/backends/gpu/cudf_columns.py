@@ -9,7 +9,7 @@ import pylibcudf as plc
 from rmm.pylibrmm.stream import PER_THREAD_DEFAULT_STREAM
 
 from etlcli import dtypes
-from etlcli.backends.column import Array, Column, Lists, Strings
+from etlcli.backends.column import Array, Batch, Column, Lists, Strings
 
 STREAM = PER_THREAD_DEFAULT_STREAM
 
@@ -53,6 +53,36 @@ def to_cudf(column: Column, dtype: pa.DataType) -> plc.Column:
         children = [to_cudf(Column(values.offsets.astype(dtypes.storage(width), copy=False)), width)]
         return _assembled(cudf_type(dtype), len(values), values.data, column.valid, children)
     return _assembled(cudf_type(dtype), len(values), values, column.valid, [])
+
+
+def to_cudf_frame(batch: Batch, schema: pa.Schema) -> Any:
+    import cudf
+
+    def series(column: Column | pa.Array, dtype: pa.DataType) -> Any:
+        if not isinstance(column, Column):
+            return cudf.Series.from_arrow(column)
+        if pa.types.is_null(dtypes.element(dtype)):  # cuDF has no such type.
+            dtype = dtypes.with_element(dtype, pa.int8())
+        own = to_cudf(column, dtype).copy(STREAM)  # The frame's user may write to it, and works on another stream.
+        STREAM.synchronize()
+        plain = cudf.Series.from_pylibcudf(own)
+        return plain.dt.tz_localize("UTC").dt.tz_convert(dtype.tz) if getattr(dtype, "tz", None) else plain
+
+    return cudf.DataFrame({field.name: series(batch.columns[field.name], field.type) for field in schema})
+
+
+def from_cudf_series(series: Any, dtype: pa.DataType) -> Column | None:
+    """None unless it is a cuDF series of that type."""
+    if (
+        not hasattr(series, "to_pylibcudf")
+        or not dtypes.is_computable(dtype)
+        or pa.types.is_null(dtypes.element(dtype))
+    ):
+        return None
+    if series.dtype.name == "category" or not has_type(column := series.to_pylibcudf()[0], dtype):
+        return None
+    cp.cuda.Stream.null.synchronize()
+    return from_cudf(column.copy(STREAM), dtype)  # A copy is never a slice.
 
 
 def _assembled(

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numba import cuda, int32, int64
+from numba.extending import register_jitable
 
 from etlcli.backends import rows
 from etlcli.backends.column import Array
@@ -28,9 +30,12 @@ class Kernel:
         self._loaded: Any = None
 
     def __call__(self, *arguments: Any) -> None:
-        if not len(arguments[0]):
+        self.launch(len(arguments[0]), arguments)
+
+    def launch(self, rows: int, arguments: tuple[Any, ...]) -> None:
+        if not rows:
             return
-        grid = -(-len(arguments[0]) // self._rows_per_block), _BLOCK, cuda.per_thread_default_stream()
+        grid = -(-rows // self._rows_per_block), _BLOCK, cuda.per_thread_default_stream()
         if self._loaded is None:
             # The first launch loads the kernel, which corrupts memory if two threads do it at once.
             with _LOADING:
@@ -48,6 +53,49 @@ def _kernel(parameters: str, rows_per_thread: int = 1) -> Callable[[Callable[...
 
 
 _KEYS = "i8[], i8[], u1[]"
+
+
+def each(step: Callable[..., None], count: int, *arguments: Any) -> None:
+    kernel_over(step, signature_of(arguments)).launch(count, (count, arguments))
+
+
+def signature_of(arguments: tuple[Any, ...]) -> str:
+    def code(argument: Any) -> str:
+        if getattr(argument, "ndim", 0):
+            return f"{argument.dtype.str[1:]}[]"
+        return "f8" if isinstance(argument, float) else "i8"
+
+    return f"i8, Tuple(({', '.join(map(code, arguments))},))"
+
+
+@cache
+def kernel_over(step: Callable[..., None], parameters: str) -> Kernel:
+    def loop(count: int, arguments: tuple[Any, ...]) -> None:
+        i = cuda.grid(1)
+        if i < count:
+            step(i, *arguments)
+
+    return _kernel(parameters)(rows.named_for(step, loop))
+
+
+@register_jitable
+def _add_one(i: int, totals: Array, positions: Array, values: Array, valid: Array) -> None:
+    if not len(valid) or valid[i]:
+        cuda.atomic.add(totals, positions[i], values[i] if len(values) else 1)
+
+
+@register_jitable
+def _raise_one(i: int, highest: Array, positions: Array, words: Array, valid: Array) -> None:
+    if (not len(valid) or valid[i]) and words[i] > highest[positions[i]]:  # Reading first saves most atomics.
+        cuda.atomic.max(highest, positions[i], words[i])
+
+
+def add_at(totals: Array, positions: Array, values: Array, valid: Array) -> None:
+    each(_add_one, len(positions), totals, positions, values, valid)
+
+
+def raise_at(highest: Array, positions: Array, words: Array, valid: Array) -> None:
+    each(_raise_one, len(positions), highest, positions, words, valid)
 
 
 @_kernel("u8[], i8[]")

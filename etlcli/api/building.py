@@ -1,0 +1,147 @@
+"""From Python's `>>` and `+` to the graph that a workflow file gives, and from that graph to YAML."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from etlcli.api import frames
+from etlcli.backends.files import HeldRows
+from etlcli.errors import EtlError
+from etlcli.ops.base import Op
+from etlcli.ops.chain import Node
+from etlcli.ops.registry import ENTRY_POINTS, is_registered
+from etlcli.ops.settings import Supplied
+from etlcli.workflow.document import Document
+from etlcli.workflow.graph import INPUT, OTHER_NODE, Graph, build_graph
+
+_IN_MEMORY = "a frame in memory"
+
+
+def graph_of(output: Node, input_options: Mapping[str, Any], tables: Mapping[str, Any]) -> Graph:
+    builder = _Builder(output)
+    for name, source in tables.items():
+        builder.add_table(name, source)
+    names = builder.parts_of(output)
+    data = {"input": dict(input_options), "tables": builder.tables, "nodes": builder.nodes, "output": names}
+    return build_graph(Document("the workflow", data), frames=builder.frames)
+
+
+class _Builder:
+    def __init__(self, output: Node) -> None:
+        self.nodes: dict[str, Any] = {}
+        self.tables: dict[str, Any] = {}
+        self.frames: dict[str, HeldRows] = {}
+        self._names: dict[Node, str] = {}
+        self._table_names: dict[object, str] = {}
+        self._users, waiting = Counter[Node](), [output]
+        for node in waiting:
+            for source in [*node.sources, *(x for x in node.exclude if isinstance(x, Node))]:
+                waiting += [] if source in self._users else [source]
+                self._users[source] += 1
+        self._given = {node.name for node in waiting}
+
+    def add_table(self, name: str, source: Any) -> None:
+        if isinstance(source, dict):
+            self.tables[name] = source | ({"path": os.fspath(source["path"])} if "path" in source else {})
+        elif isinstance(source, str | os.PathLike):
+            self.tables[name] = os.fspath(source)
+        else:
+            self.tables[name], self.frames[name] = _IN_MEMORY, frames.as_side_table(source, name)
+
+    def parts_of(self, node: Node) -> list[str]:
+        return list(map(self._name_of, node.sources if node.is_sum else [node]))
+
+    def _name_of(self, node: Node) -> str:
+        if node not in self._names:
+            spec = self._spec(node)
+            stem = type(spec["ops"][0]).__name__.lower() if spec.get("ops") else "columns"
+            taken = {*self._given, *self.nodes}
+            name = node.name or next(name for i in count(1) if (name := stem if i == 1 else f"{stem}_{i}") not in taken)
+            if name in self.nodes:
+                raise EtlError(f'two nodes are named "{name}"')
+            self._names[node], self.nodes[name] = name, spec
+        return self._names[node]
+
+    def _spec(self, node: Node) -> dict[str, Any]:
+        """A run of ops that nothing else takes from becomes one node, with the selection that it starts from."""
+        ops: list[Op] = []
+        while node.op is not None:
+            ops.insert(0, self._with_table_names(node.op))
+            [node] = node.sources
+            if node.name is not None or (node.op is not None and self._users[node] > 1):
+                return {"from": [self._name_of(node)], "ops": ops}
+        return {
+            "from": [name for source in node.sources for name in self.parts_of(source)] or [INPUT],
+            "columns": node.columns and [entry if isinstance(entry, str) else list(entry) for entry in node.columns],
+            "exclude": [x if isinstance(x, str) else OTHER_NODE + self._name_of(x) for x in node.exclude],
+            "ops": ops,
+        }
+
+    def _with_table_names(self, op: Op) -> Op:
+        """A frame or a path in place of a table's name becomes a table."""
+
+        def named(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: named(item) for key, item in value.items()}
+            if not any(value is table for table in op.tables) or (
+                value in self.tables and not isinstance(value, Supplied)
+            ):
+                return value
+            source = value.source if isinstance(value, Supplied) else value
+            if (key := value if source is value else id(source)) not in self._table_names:
+                self._table_names[key] = name = next(x for i in count(1) if (x := f"table_{i}") not in self.tables)
+                self.add_table(name, source)
+            return self._table_names[key]
+
+        return (
+            op.model_copy(update={name: named(value) for name, value in op if name in op.model_fields_set})
+            if op.tables
+            else op
+        )
+
+
+def require_portable(graph: Graph, action: str) -> None:
+    for name, node in graph.nodes.items():
+        for op in node.ops:
+            kind = type(op).__name__
+            if (has_function := any(callable(value) for _, value in op)) or not is_registered(type(op)):
+                problem = f"{kind} holds a Python function" if has_function else f"{kind} is not an installed op"
+                raise EtlError(
+                    f'cannot {action}: in the node "{name}", {problem}, and a stored workflow holds no code. Write it in '
+                    "SQL with Compute or Filter, or make it a plug-in: subclass etlcli.ops.base.ColumnOp or Op in a "
+                    f'package, add `[project.entry-points."{ENTRY_POINTS}"] MyOp = "my_package:MyOp"` to its '
+                    "pyproject.toml, and install it. docs/plug-ins.md has an example"
+                )
+
+
+def as_yaml(graph: Graph) -> str:
+    """With only the settings that differ from their defaults."""
+    require_portable(graph, "write the workflow as YAML")
+    for name in (name for name, table in graph.tables.items() if table.options.path == _IN_MEMORY):
+        raise EtlError(f'cannot write the workflow as YAML: the table "{name}" is {_IN_MEMORY}; give it as a path')
+
+    def entry(op: Op) -> Any:
+        return {type(op).__name__: given} if (given := op.model_dump(exclude_defaults=True)) else type(op).__name__
+
+    data = {
+        "input": graph.options.model_dump(exclude_defaults=True),
+        "tables": {
+            name: x.options.model_dump(exclude_defaults=True) | {"path": x.rows[0]} for name, x in graph.tables.items()
+        },  # type: ignore[index]
+        "nodes": {
+            name: node.spec.model_dump(by_alias=True, exclude_defaults=True, exclude={"ops"})
+            | ({"ops": list(map(entry, node.ops))} if node.ops else {})
+            for name, node in graph.nodes.items()
+        },
+        "output": graph.output,
+    }
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = None, 120
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump({key: value for key, value in data.items() if value}, text)
+    return text.getvalue()

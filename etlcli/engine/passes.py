@@ -1,0 +1,271 @@
+"""The client's side of a pass: first works out what a batch cannot find by itself, and then makes its readers."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from etlcli.backends import keys
+from etlcli.backends.column import Array
+from etlcli.engine import cold_keys, resident
+from etlcli.engine.cold_keys import Ask
+from etlcli.engine.engine import Engine
+from etlcli.engine.exchange import Limits, Ranges, Stored, exchange
+from etlcli.engine.partitions import Partition, partitions_at
+from etlcli.engine.reader import Cold, KeptIds, Reader, not_hot
+from etlcli.engine.works import HASHES, REPEAT_BITS, Grouped, Probed, numbered
+from etlcli.expr.analysis import codable, copies_in, input_names, lineage, lookups_by_level, rows_of
+from etlcli.expr.evaluate import uses_of
+from etlcli.expr.nodes import Across, Apply, Expr, Grouping, Hash, Lookup, Probe, Rows, Unfitted, Whole, apply, walk
+from etlcli.progress import Advance
+from etlcli.store.parcels import Block, discard_all
+from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
+
+_GROUPING_ROW_BYTES = 80
+_SCAN_TASKS_PER_THREAD = 4
+
+
+class KeptRun(NamedTuple):
+    """A key column's rows from `first_row` on, as the fit saw them. -1 is a missing row, or a key left out."""
+
+    first_row: int
+    positions: Array
+    ranks: Array  # for each position, the key's place in the vocabulary
+
+
+class _Result(NamedTuple):
+    stored: Stored
+    columns: list[object]  # names of `Across` nodes, or `Probe` nodes
+
+
+class Passes:
+    """Lasts through a job, so that what one pass has grouped or kept serves the later ones."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.kept_bytes = 0
+        self._kept: Mapping[tuple[Expr, str], list[KeptRun]] = {}
+        self._wanted: list[Expr] = []
+        self._results: dict[object, _Result] = {}  # by a grouping's name, or by a table's file and positions
+        self._held: dict[tuple[str, str], int] = {}  # the bytes of the tables' columns that stay in memory
+
+    def expect(self, wanted: Iterable[Expr], kept: Mapping[tuple[Expr, str], list[KeptRun]], kept_bytes: int) -> None:
+        """`wanted` is all that the job has yet to compute, and `kept` is by key and vocabulary file."""
+        self._wanted, self._kept, self.kept_bytes = list(walk(wanted)), kept, kept_bytes
+        names = {node.name for node in self._wanted if isinstance(node, Grouping)}
+        for key in [key for key in self._results if key not in names]:
+            discard_all(self._results.pop(key).stored.parcels)
+        self._held = {(x.table.file, x.column): 2 * x.table.bytes_of(x.column) for x in self._ready(Whole)}
+        sizes = {(x.table.file, name): x.table.bytes_of(name) for x in self._ready(Probe) for name in x.columns}
+        room = self.room // 2
+        for column in sorted(sizes, key=sizes.__getitem__):
+            if (room := room - 2 * sizes[column]) >= 0:  # It is held twice while it is read.
+                self._held[column] = sizes[column]
+
+    @property
+    def room(self) -> int:
+        held = self.kept_bytes + sum(self._held.values()) + sum(x.stored.held_bytes for x in self._results.values())
+        return max(self.engine.budget.shared_bytes - held, 0)
+
+    def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
+        """Of partitions of the input's rows from `start` on."""
+        edges = self.engine.edges(tasks, most_rows)
+        if _are_of_groups(roots):
+            marks = _marks(stored for stored, _ in self.settled(roots))
+            rows = min(max(int(sum(mark[1] for mark in marks)) // tasks + 1, self.engine.least_task_rows), most_rows)
+            edges = [0, *_cuts(marks, rows, 16 * self.engine.workspace.batch_bytes), edges[-1]]
+        return [start, *(edge for edge in edges[1:-1] if edge > start), edges[-1]]
+
+    @contextmanager
+    def readers(self, name: str, roots: Sequence[Expr], partitions: Sequence[Partition]) -> Iterator["Readers"]:
+        """They must be given these partitions, and read each from its start."""
+        engine, readers = self.engine, Readers(self.engine, self.settled(roots))
+        levels = lookups_by_level(roots, readers.known)
+        for node in chain(*levels):
+            if runs := self._kept.get((node.key, node.table.file)):
+                readers.kept[node] = self._with_ids(node, runs)
+        tables, room = [node.table for node in chain(*levels) if node not in readers.kept], self.room
+        # Spilled work depends on which keys were hot, so a resumed run holds the same ones if it has about the same room.
+        name = (
+            f"{name} {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f} {partitions_key(partitions)}"
+        )
+        sizes = engine.draft.spill_journal.decided(f"{name} hot", lambda: resident.hot_sizes(tables, room))
+        try:
+            for depth, level in enumerate(levels):
+                if cold := [x for x in level if x not in readers.kept and sizes[x.table.file] < x.table.size]:
+                    hot = [sizes[node.table.file] for node in cold]
+                    scan = partial(_ask, readers.of([x.key for x in cold], [x.key for x in cold]), cold, hot)
+                    colds = [cold_keys.Cold(node.table, size) for node, size in zip(cold, hot, strict=True)]
+                    answers = cold_keys.resolve(engine, f"{name} {depth}", colds, scan, partitions)
+                    readers.cold |= {node: Cold(hot[i], answers, i) for i, node in enumerate(cold)}
+            yield readers
+            discard(sorted({path for each in readers.cold.values() for path in each.answers.paths}))
+        finally:
+            engine.runner.in_each_process(partial(resident.forget, engine.workspace.spill))
+
+    def settled(self, roots: Sequence[Expr]) -> list[tuple[Stored, dict[Expr, int]]]:
+        """Runs the exchanges that the roots need, and gives their results with the nodes that they answer."""
+        apart = {node for node in walk(roots) if self._exchange_of(node) is not None}
+        reached = [*roots, *(operand for node in walk(roots, apart) for operand in node.operands)]
+        by_exchange: dict[object, list[Expr]] = {}
+        for node in dict.fromkeys(node for node in reached if node in apart):
+            by_exchange.setdefault(self._exchange_of(node), []).append(node)
+        answers = []
+        for key, nodes in by_exchange.items():
+            labels = {x: x.name if isinstance(x, Across) else x for x in nodes if not isinstance(x, Grouping)}
+            if key not in self._results or not set(labels.values()) <= set(self._results[key].columns):
+                self._results[key] = self._exchanged(key, nodes)
+            stored, columns = self._results[key]
+            rows = {x if isinstance(x, Grouping) else x.grouping: -1 for x in nodes if isinstance(x, Grouping | Across)}
+            answers.append((stored, {node: columns.index(label) for node, label in labels.items()} | rows))
+        return answers
+
+    def _ready(self, kind: type[Probe | Whole]) -> list[Probe | Whole]:
+        return [x for x in self._wanted if isinstance(x, kind) and not isinstance(x.table, Unfitted)]  # type: ignore[attr-defined,misc]
+
+    def _exchange_of(self, node: Expr) -> object:
+        """None for a node that a batch computes by itself."""
+        grouping = node.grouping if isinstance(node, Across) else node
+        if isinstance(grouping, Grouping):
+            return None if grouping.partial else grouping.name
+        if isinstance(node, Probe) and not isinstance(node.table, Unfitted):
+            held = all((node.table.file, name) in self._held for name in node.columns)
+            return None if held else (node.table.file, node.position)
+        return None
+
+    def _exchanged(self, key: object, asked: list[Expr]) -> _Result:
+        """It answers all that the job will ask of it, as far as that has been fitted."""
+        engine, first = self.engine, asked[0]
+        later = [x for x in self._wanted if self._exchange_of(x) == key and not any(isinstance(y, Unfitted) for y in walk([x]))]
+        nodes = list(dict.fromkeys([*asked, *later]))
+        work: Grouped | Probed
+        if isinstance(first, Probe):
+            work, rows = self._probed([x for x in nodes if isinstance(x, Probe)]), rows_of(first)
+            stage, start, labels = "look up", 0, list[object](work.outputs)
+            name = f"{first.table.file} {[x.columns for x in work.outputs]} {len(self._results)}"
+        else:
+            grouping = first.grouping if isinstance(first, Across) else first
+            assert isinstance(grouping, Grouping)
+            work, rows = self._grouped(grouping, [x for x in nodes if isinstance(x, Across)]), grouping.parent
+            stage, start = "group", engine.history_rows if grouping.regroups else 0
+            name = f"{grouping.name} {(labels := list[object](x.name for x in work.outputs))}"
+        roots = [*work.operands, apply(numbered, rows) if _number_bits(rows) else rows]
+        tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.threads, 64 * engine.budget.capacity.batch_rows
+        partitions = partitions_at(engine.dataset, self.edges(roots, tasks, most_rows, start))
+        with self.readers(name, roots, partitions) as readers:
+            scans = [partial(_scan, readers.of(roots), roots, partition) for partition in partitions]
+            return _Result(exchange(engine, stage, scans, work, _number_bits(rows), self.room), labels)
+
+    def _probed(self, probes: list[Probe]) -> Probed:
+        table = probes[0].table
+        size = sum(map(table.bytes_of, {name for probe in probes for name in probe.columns}))
+        parts = max(3 * size // max(self.engine.workspace.table_bytes, 1) + 1, self.engine.threads)
+        return Probed(probes, Ranges(0, table.rows, max(min(parts, table.rows), 1)))
+
+    def _grouped(self, grouping: Grouping, outputs: list[Across]) -> Grouped:
+        engine, rows = self.engine, self.engine.dataset.rows * copies_in(grouping.parent)
+        limits = Limits.of(engine, grouping.subject, _GROUPING_ROW_BYTES + sum(2 * (x.width or 8) for x in outputs))
+        work = Grouped(grouping, outputs, _number_bits(grouping.parent), Ranges(0, HASHES, 1), limits)
+        width = engine.row_bytes(input_names(work.operands)) + 8 * len(work.operands)
+        to_fit = 5 * limits.cost(Size(rows, rows * width)) // (4 * max(engine.workspace.table_bytes, 1))
+        to_share = min(engine.threads, rows // engine.least_task_rows)
+        parts = max(to_fit, to_share, rows // (2 * engine.budget.capacity.batch_rows), 1)
+        return replace(work, ranges=Ranges(0, HASHES, min(parts, MOST_SHARDS_AT_ONCE, max(rows, 1))))
+
+    def _with_ids(self, node: Lookup, runs: list[KeptRun]) -> KeptIds:
+        backend = self.engine.workspace.backend
+
+        def ids(ranks: Array) -> Array:
+            found = backend.xp.where(ranks < 0, np.int32(node.unknown), ranks + np.int32(node.table.first_id))
+            return backend.xp.concatenate([found, backend.xp.full(1, node.missing, np.int32)])  # -1 selects the last.
+
+        with backend.task_scope():
+            return [(run.first_row, run.positions, ids(run.ranks)) for run in runs]
+
+
+@dataclass
+class Readers:
+    engine: Engine
+    stored: list[tuple[Stored, dict[Expr, int]]]
+    kept: dict[Lookup, KeptIds] = field(default_factory=dict)
+    cold: dict[Lookup, Cold] = field(default_factory=dict)
+
+    @property
+    def known(self) -> set[Expr]:
+        return {*self.kept, *(node for _, nodes in self.stored for node in nodes)}
+
+    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = ()) -> Reader:
+        """`counted` are the roots that only go into hash tables, so that their strings may stay dictionary codes."""
+        engine, known, as_keys = self.engine, self.known, set(counted)
+        uses, columns = uses_of(roots, known), input_names(roots, known)
+        stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
+        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known))
+        cuts = _cuts(_marks(each for each, _ in stored), batch_rows, engine.workspace.batch_bytes)
+        coded = set() if cuts else codable((Hash(root) if root in as_keys else root for root in roots), known)
+        # Groups may be few and far between, so their own cuts are all that they need.
+        reading = engine.reading(columns, coded, max(engine.dataset.rows, 1) if _are_of_groups(roots) else batch_rows)
+        cold = {node: each for node, each in self.cold.items() if node in uses}
+        uses.update(cold.keys())
+        kept = {node: runs for node, runs in self.kept.items() if node in uses}
+        return Reader(engine.workspace, reading, uses, cuts, stored, kept, cold)
+
+
+def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]:
+    """The bytes that a row gains beyond the width of its inputs, and how many rows it can become."""
+    nodes = list(walk(roots, set(known)))
+    gained = sum(node.width for node in nodes if isinstance(node, Apply))
+    for node in (node for node in nodes if isinstance(node, Probe)):
+        gained += sum(map(node.table.bytes_of, node.columns)) // max(node.table.rows, 1)
+    return gained, max((copies_in(rows_of(root)) for root in roots), default=1)
+
+
+def partitions_key(partitions: Sequence[Partition]) -> int:
+    return hash(tuple(partition.first_row for partition in partitions))
+
+
+def _number_bits(rows: Rows) -> int:
+    return REPEAT_BITS if copies_in(rows) > 1 else 0
+
+
+def _are_of_groups(roots: Sequence[Expr]) -> bool:
+    return all(any(isinstance(x, Grouping) and not x.partial for x in lineage(rows_of(root))) for root in roots)
+
+
+def _marks(results: Iterable[Stored]) -> list[tuple[int, float, float]]:
+    results = list(results)
+    return sorted((row, rows / len(results), size) for stored in results for row, rows, size in stored.marks())
+
+
+def _cuts(marks: Sequence[tuple[int, float, float]], most_rows: int, most_bytes: int) -> list[int]:
+    cuts, rows, size = list[int](), 0.0, 0.0
+    for row, more_rows, more_bytes in marks:
+        if rows and (rows + more_rows > most_rows or size + more_bytes > most_bytes) and row > (cuts or [0])[-1]:
+            cuts.append(row)
+            rows = size = 0
+        rows, size = rows + more_rows, size + more_bytes
+    return cuts
+
+
+def _scan(
+    reader: Reader, roots: Sequence[Expr], partition: Partition, dropped: Counter[str], advance: Advance
+) -> Iterator[Block]:
+    for evaluation in reader.batches(partition):
+        yield list(map(evaluation.column, roots))
+        dropped += evaluation.dropped
+        advance(evaluation.batch.rows)
+
+
+def _ask(
+    reader: Reader, nodes: Sequence[Lookup], hot_sizes: Sequence[int], partition: Partition, ask: Ask, advance: Advance
+) -> None:
+    for evaluation in reader.batches(partition):
+        for number, (node, hot_size) in enumerate(zip(nodes, hot_sizes, strict=True)):
+            _, rows = not_hot(reader.workspace, node, key := evaluation.column(node.key), hot_size)
+            ask(number, keys.take(reader.workspace.backend, key.values, rows))
+        advance(evaluation.batch.rows)

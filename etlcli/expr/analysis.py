@@ -1,0 +1,148 @@
+"""What can be told of expressions without running them."""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeVar
+
+from etlcli.expr.nodes import (
+    Across,
+    Apply,
+    Cast,
+    Check,
+    Coalesce,
+    Constant,
+    Expr,
+    Grouping,
+    Hash,
+    Input,
+    Lookup,
+    Picked,
+    Probe,
+    Rows,
+    SourceRows,
+    Take,
+    Unfitted,
+    Whole,
+    walk,
+    walk_by,
+)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def keeps_values(function: _Function) -> _Function:
+    """Marks a function whose results are its first column's values, only moved."""
+    function.keeps_values = True  # type: ignore[attr-defined]
+    return function
+
+
+def takes_codes(function: _Function) -> _Function:
+    """Marks a function of one text column and constants, which can as well be run on each distinct value once."""
+    function.takes_codes = True  # type: ignore[attr-defined]
+    return function
+
+
+def input_names(roots: Iterable[Expr], known: Container[Expr] = (), table: str | None = None) -> list[str]:
+    """Of every source, or of one: a side table, or "" for the input."""
+    inputs = (node for node in walk(roots, known) if isinstance(node, Input))
+    return list(dict.fromkeys(node.name for node in inputs if table in (None, node.table)))
+
+
+def table_of(roots: Iterable[Expr]) -> str:
+    return next(node.table for node in walk(roots) if isinstance(node, Input | SourceRows))
+
+
+def rows_of(node: Expr) -> Rows:
+    """The rows that a column is of."""
+    while True:
+        match node:
+            case Grouping(regroups=False):
+                node = node.parent
+            case Rows():
+                return node
+            case Input():
+                return SourceRows(node.table)
+            case Unfitted():  # It is never evaluated, so any will do.
+                return SourceRows()
+            case Take() | Constant():
+                node = node.rows
+            case Apply(rows=Rows() as rows):
+                node = rows
+            case _:
+                node = next(operand for operand in node.operands if not isinstance(operand, Whole))
+
+
+def lineage(rows: Rows) -> list[Rows]:
+    """The rows, and those that they came from, back to the source."""
+    chain = [rows]
+    while isinstance(rows, Picked | Grouping):
+        chain.append(rows := rows.parent)
+    return chain
+
+
+def copies_in(rows: Rows) -> int:
+    """About how many rows one input row can become."""
+    copies = 1
+    for step in lineage(rows):
+        copies *= step.copies if isinstance(step, Picked) else 1
+    return copies
+
+
+def value_operands(node: Expr) -> list[Expr]:
+    """Those that its values come from, as against those that choose or arrange its rows."""
+    if isinstance(node, Check):
+        return [node.operand]
+    return [] if isinstance(node, Rows) else [x for x in node.operands if not isinstance(x, Rows)]
+
+
+def origins(roots: Iterable[Expr]) -> set[Expr]:
+    """The columns, read or joined or aggregated, that the values are computed from row by row."""
+    found = walk_by(roots, lambda node: [] if isinstance(node, Across | Probe) else value_operands(node))
+    return {node for node in found if isinstance(node, Input | Across | Probe)}
+
+
+def key_names(keys: Iterable[Expr], roots: Iterable[Expr], table: str) -> set[str]:
+    """The columns whose values, as they are, are among the `keys`, or are hashed, looked up or grouped by."""
+    keys = list(keys)
+    for node in walk(roots):
+        keys += [node.key] if isinstance(node, Hash | Lookup) else node.by if isinstance(node, Grouping) else []
+
+    def same_values(node: Expr) -> list[Expr]:
+        if isinstance(node, Apply | Across):
+            kept = getattr(node.function, "keeps_values", False)
+            return value_operands(node)[: None if isinstance(node, Apply) else 1] if kept else []
+        return [node.operand] if isinstance(node, Cast | Coalesce | Take | Check) else []
+
+    return {node.name for node in walk_by(keys, same_values) if isinstance(node, Input) and node.table == table}
+
+
+def codable(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
+    """The inputs that may be read as dictionary codes, since nothing needs each row's bytes."""
+
+    def accepts(node: Expr) -> bool:
+        return isinstance(node, Hash | Lookup) or (isinstance(node, Apply) and hasattr(node.function, "takes_codes"))
+
+    roots = list(roots)
+    nodes = list(walk(roots, known))
+    others = [*roots, *(x for node in nodes if not accepts(node) for x in node.operands)]
+    return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
+
+
+def lookups_by_level(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[list[Lookup]]:
+    """Each in a later level than those that its key needs."""
+    levels: dict[int, list[Lookup]] = {}
+    for node in walk(roots, known):
+        if isinstance(node, Lookup):
+            depth = sum(isinstance(inner, Lookup) for inner in walk([node.key], known))
+            levels.setdefault(depth, []).append(node)
+    return [levels[depth] for depth in sorted(levels)]
+
+
+def global_groupings(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Grouping]:
+    """Those that need each key's rows from the whole input."""
+    return [node for node in walk(roots, known) if isinstance(node, Grouping) and not node.partial]
+
+
+def uses_position(roots: Iterable[Expr]) -> bool:
+    """Whether a value depends on where in the input its row is."""
+    values = (x for node in walk(roots) for x in (*getattr(node, "arguments", ()), getattr(node, "operand", None)))
+    return any(isinstance(x, Rows) for x in values)
