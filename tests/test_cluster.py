@@ -9,17 +9,22 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from distributed import Client
-from helpers import ROOT, Job, Output, Refused, etl, etl_process, free_port, memory_for, one_node, wait_for
+from events import events
+from helpers import ROOT, Job, Output, Refused, close, etl, etl_process, free_port, memory_for, one_node, wait_for
 
 WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [LogOp, Normalize]}}\noutput: [k, v]"
 
 
+def with_path(path):
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])}
+
+
 class Cluster(ExitStack):
-    def __init__(self):
+    def __init__(self, path=ROOT):
         super().__init__()
         port = free_port()
         self.address = f"tcp://127.0.0.1:{port}"
-        self._start("scheduler", "--port", str(port))
+        self._start("scheduler", "--port", str(port), env=with_path(path))
         self.client = self.enter_context(Client(self.address))
 
     def _start(self, *arguments, **options):
@@ -31,8 +36,7 @@ class Cluster(ExitStack):
 
     def add_worker(self, cwd="/", path=ROOT):
         before = set(self.client.nthreads())
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])}
-        worker = self._start("worker", self.address, "--nthreads", "2", "--no-nanny", cwd=cwd, env=environment)
+        worker = self._start("worker", self.address, "--nthreads", "2", "--no-nanny", cwd=cwd, env=with_path(path))
         wait_for(lambda: set(self.client.nthreads()) - before, worker)
         return worker
 
@@ -150,3 +154,29 @@ def test_a_worker_for_each_gpu(tmp_path, device):
     else:
         with pytest.raises(Refused, match="excludes --scheduler and --device cpu"):
             etl("run", job.text(WORKFLOW), data, "-o", job.path(), "--gpus", "0,1", "--device", "cpu")
+
+
+@pytest.mark.parametrize("keys", [150, 10**6], ids=["spilled", "in memory"])
+def test_ops_across_rows_give_the_local_result(cluster, tmp_path, device, keys):
+    local = Job(tmp_path, "cpu")
+    workflow = f"""
+tables: {{t: {local.file(events(20, seed=1).select(["item", "time", "count"]).rename_columns(["item", "time", "n"]))}}}
+nodes:
+  rate: {{columns: [[user, shop]], ops: [TargetEncoding: {{target: click}}, Bucketize: {{quantiles: 3}}]}}
+  past: {{ops: [Window: {{by: user, order: time, aggs: {{price: mean}}}}, FillMedian]}}
+  users:
+    from: [input, rate, past]
+    ops:
+      - Filter: {{where: "user <> 'u' or item like 'a%'"}}
+      - JoinExternal: {{df_ext: t, on: item, asof: time}}
+      - Groupby: {{groupby_cols: [key, item], sort_cols: time, aggs: {{n: list, TE_user_shop_click: list, price_mean: sum}}}}
+      - NegativeSample: {{user: key, item: item}}
+output: [users]"""
+    table = events(200).append_column("key", pa.array([i // 3 for i in range(200)]))
+    expected = local.run(workflow, table)
+    (tmp_path / "cluster").mkdir()
+    job = Job(tmp_path / "cluster", device, ["--scheduler", cluster.address, "--batch-rows", 70])
+    with memory_for(keys):
+        output = job.run(workflow, table[:90], table[90:], flags=["--files", 2])
+    assert close(output.data, expected.data)
+    assert output.schema == expected.schema

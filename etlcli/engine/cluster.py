@@ -96,6 +96,11 @@ class _ClusterRunner(Runner):
     def in_one_process(self, function: Callable[[], _T]) -> _T:
         return self._client.submit(function, pure=False).result()
 
+    def require(self, check: Callable[[], None]) -> None:
+        if isinstance(error := self._client.run_on_scheduler(partial(_attempted, check)), Exception):
+            raise EtlError(f"the scheduler: {error}")
+        self.in_each_process(check)
+
     def require_shared(self, paths: Sequence[str], folders: Sequence[str]) -> None:
         # A folder of the same name on another disk would pass for this one, so each gets a file to look for.
         token = uuid.uuid4().hex

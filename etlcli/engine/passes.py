@@ -142,7 +142,11 @@ class Passes:
     def _exchanged(self, key: object, asked: list[Expr]) -> _Result:
         """It answers all that the job will ask of it, as far as that has been fitted."""
         engine, first = self.engine, asked[0]
-        later = [x for x in self._wanted if self._exchange_of(x) == key and not any(isinstance(y, Unfitted) for y in walk([x]))]
+        later = [
+            x
+            for x in self._wanted
+            if self._exchange_of(x) == key and not any(isinstance(y, Unfitted) for y in walk([x]))
+        ]
         nodes = list(dict.fromkeys([*asked, *later]))
         work: Grouped | Probed
         if isinstance(first, Probe):

@@ -79,6 +79,9 @@ class Runner:
     def in_one_process(self, function: Callable[[], _T]) -> _T:
         return function()
 
+    def require(self, check: Callable[[], None]) -> None:
+        """Runs the check in every other process that will load the tasks."""
+
     def require_shared(self, paths: Sequence[str], folders: Sequence[str]) -> None:
         """Every process must be able to read the paths, and to write in the folders."""
 

@@ -166,6 +166,13 @@ def _type_name(dtype: pa.DataType) -> str:
 
 def load_fitted(folder: str, input_settings: Sequence[str] = (), graph: Graph | None = None) -> Fitted:
     """`folder` is a fitted workflow, or the output of `etl run`. `graph` is its workflow, if the caller has that."""
+    manifest, home = _load_manifest(folder)
+    graph = graph or build_graph(Document(f"{home}/{MANIFEST_FILE}", manifest.workflow), input_settings)
+    return Fitted(manifest, graph, files.absolute(home))
+
+
+def _load_manifest(folder: str) -> tuple[Manifest, str]:
+    """With the folder that it is in."""
     require_complete(folder := files.checked(folder))
     home = next((at for at in (folder, f"{folder}/{WORKFLOW_FOLDER}") if files.exists(f"{at}/{MANIFEST_FILE}")), None)
     if home is None:
@@ -180,9 +187,7 @@ def load_fitted(folder: str, input_settings: Sequence[str] = (), graph: Graph | 
     except ValueError as error:
         raise _damaged(path, error) from None
     _require_files(manifest, home)
-    return Fitted(
-        manifest, graph or build_graph(Document(path, manifest.workflow), input_settings), files.absolute(home)
-    )
+    return manifest, home
 
 
 def copy_fitted(fitted: Fitted, output: Destination) -> None:
@@ -207,7 +212,7 @@ def load_schema(folder: str) -> OutputSchema:
     """The schema of an output folder or a fitted workflow."""
     require_complete(folder := files.checked(folder))
     if not files.exists(path := f"{folder}/{SCHEMA_FILE}"):
-        return load_fitted(folder).manifest.output
+        return _load_manifest(folder)[0].output
     try:
         return OutputSchema.model_validate_json(files.read_bytes(path))
     except ValueError as error:

@@ -134,7 +134,8 @@ def _built(
         # One file of each folder shows whether a worker has the folder.
         samples = {path.rpartition("/")[0]: files.absolute(path) for path in [*sources.paths, *read_by_tasks]}
         runner.require_shared(list(samples.values()), [draft.folder, draft.spill])
-        runner.in_each_process(partial(require_installed, graph.plug_ins))
+        if graph.plug_ins:
+            runner.require(partial(require_installed, graph.plug_ins))
         device = build(draft).workspace.device
 
     whole_job = {**job, "input": sources.fingerprint(), "version of etl": etlcli.__version__}

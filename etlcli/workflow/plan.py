@@ -53,7 +53,9 @@ class Plan:
             return self._levels({})
         except CycleError as error:
             subject = self.requests[min(error.args[1], key=lambda key: not key.startswith("/"))].subject
-            raise EtlError(f"{subject} would count keys that depend on its own ids; share it only among raw keys") from None
+            raise EtlError(
+                f"{subject} would count keys that depend on its own ids; share it only among raw keys"
+            ) from None
 
     def _levels(self, aggregates: dict[Grouping, list[Expr]]) -> list[dict[str, Request]]:
         sorter = TopologicalSorter[str]()
