@@ -66,8 +66,8 @@ class Field:
     def is_slot(self) -> bool:
         return self.cardinality is not None and Tag.CATEGORICAL in self.tags and Tag.TARGET not in self.tags
 
-    def as_arrow(self, metadata: Mapping[bytes, bytes] | None = None) -> pa.Field:
-        return pa.field(self.name, self.type, self.nullable or pa.types.is_null(self.type), metadata)
+    def as_arrow(self) -> pa.Field:
+        return pa.field(self.name, self.type, self.nullable or pa.types.is_null(self.type))
 
     def described(self) -> str:
         return f'"{self.name}" is {dtypes.name_of(self.type)}' + (f" ({self.type_reason})" if self.type_reason else "")

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from etlcli.errors import EtlError
 from etlcli.expr.functions import aggregates, basic, lists
-from etlcli.expr.nodes import Coalesce, Constant, Expr, Unfitted, apply, call
+from etlcli.expr.nodes import Coalesce, Constant, Expr, Probe, Unfitted, apply, call
 from etlcli.expr.values import Checks, is_present
 from etlcli.fields import Field, Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, SideTable, parameter, pending
@@ -52,19 +52,20 @@ class ColumnSimilarity(Op):
         left = _Entries(tables[0], "left", context)
         sides = [left, left if self.right_features is None else _Entries(tables[1], "right", context)]
         require_comparable(left.feature.field, sides[1].feature.field, f'in the table "{tables[1].name}"')
-        stored = {id(side): side.vectors(self.metric, left.frequencies, context) for side in dict.fromkeys(sides)}
+        vectors = {side: side.vectors(self.metric, left.frequencies, context) for side in dict.fromkeys(sides)}
+        first, second, parts = vectors[sides[0]], vectors[sides[1]], ("features", "weights")
         results = []
         for pair in [[group[0] for group in groups]] if all(len(group) == 1 for group in groups) else groups:
             if len(pair) != 2:
                 raise EtlError(f"takes pairs of columns, as [[a, b]], not {[field.name for field, _ in pair]}")
-            vectors = []
-            for (field, x), side, table in zip(key_columns(pair), sides, tables, strict=True):
+            (a, x), (b, y) = key_columns(pair)
+            for field, side, table in zip((a, b), sides, tables, strict=True):
                 require_comparable(field, side.id.field, f'in the table "{table.name}"')
-                position = position_in(stored[id(side)], x)
-                vectors += [fetched(stored[id(side)], position, name) for name in ("features", "weights")]
-            (a, x), (b, y) = pair
-            similarity = apply(basic.keep_where, apply(lists.similarity, *vectors), is_present(x) & is_present(y))
-            results.append([Feature(Field(f"{a.name}_{b.name}_sim", pa.float64(), tags=(Tag.CONTINUOUS,)), similarity)])
+            position = position_in(first, x)
+            own = tuple(fetched(first, position, part) for part in parts)
+            similarity = Probe(position_in(second, y), second, parts, lists.similarity, own)
+            field = Field(f"{a.name}_{b.name}_sim", pa.float64(), tags=(Tag.CONTINUOUS,))
+            results.append([Feature(field, apply(basic.keep_where, similarity, is_present(x) & is_present(y)))])
         return results
 
 

@@ -105,7 +105,9 @@ class TimeCycles(Op):
             seconds = times.whole(as_time(feature, self.unit, self.checks_of(feature.field)), 1)
             for period in listed(self.periods):
                 length, since = times.SECONDS.get(period, _YEAR_SECONDS), seconds + 3 * times.DAY * (period == "week")
-                angle = (since - since // length * length) * (2 * math.pi / length)
+                # Within half a turn of 0, float32 is precise enough, and its sine is several times as fast.
+                turned = since - (since + length // 2) // length * length
+                angle = (turned * (2 * math.pi / length)).cast("float32")
                 for function in ("sin", "cos"):
                     field = _derived(feature.field, f"{period}_{function}", pa.float32()).tagged([Tag.CONTINUOUS])
                     results.append([Feature(field, call(function, angle))])  # type: ignore[arg-type]

@@ -28,12 +28,15 @@ def recorded(step, count, *arguments):
 
 # Row steps take the types that they are called with, so a workflow on the CPU shows which those are.
 on_cpu.each = recorded
-table = pa.table({"k": [1, 2], "s": ["a", "b"], "x": [0.5, 1], "t": pa.array([0, 1], pa.timestamp("s")), "l": [[1], [2]]})
+table = pa.table(
+    {"k": [1, 2], "s": ["a", "b"], "x": [0.5, 1], "t": pa.array([0, 1], pa.timestamp("s")), "l": [[1], [2]]}
+)
 text = "s < 'b' and s like 'a%' and s like '%a%' and len(string_split(left(s, 1) || k, 'a')) > if(k > 1, 0, 1)"
 for node in [
     ["s"] >> ops.Compute(f"{text} and month(t + interval 1 month) > 0 and try(strptime(s, '%Y')) is null"),
     [["k", "s"]] >> ops.TargetEncoding("x") >> ops.Bucketize([0]),
     ["x", "k"] >> ops.Window("s", "t", ["sum", "max"]),
+    [["s", "x"]] >> ops.Categorify(encode_type="combo"),
     ["l"] >> ops.ListSlice(2, pad=True),
     ["k"] >> ops.JoinExternal(table, "k", columns_ext="s", asof="t"),
     [["k", "x"]] >> ops.Cast("string") >> ops.ColumnSimilarity(pa.table({"id": ["1"], "feature": [1]})),
@@ -45,7 +48,12 @@ for values in ("i8", "f8"):
 steps.add((kernels._raise_one, "i8, Tuple((i8[], i4[], i8[], b1[]))"))
 
 modules = [import_module(f"{functions.__name__}.{module.name}") for module in pkgutil.iter_modules(functions.__path__)]
-written = {x for module in modules for x in vars(module).values() if inspect.isfunction(x) and x.__code__.co_varnames[:1] == ("i",)}
+written = {
+    x
+    for module in modules
+    for x in vars(module).values()
+    if inspect.isfunction(x) and x.__code__.co_varnames[:1] == ("i",)
+}
 assert found and written and not written - {step for step, _ in steps}, written - {step for step, _ in steps}
 for kernel in [*found, *(kernels.kernel_over(*step) for step in steps)]:
     ptx, _ = cuda.compile_ptx(kernel.function, kernel.signature, device=False, cc=(8, 0))

@@ -45,6 +45,7 @@ def frame_of(kind, table, device):
 def as_dict(frame):
     frame = frame.compute() if hasattr(frame, "compute") else frame.collect() if hasattr(frame, "collect") else frame
     table = pa.Table.from_pandas(frame, preserve_index=False) if isinstance(frame, pd.DataFrame) else frame
+    table = table.reset_index(drop=True) if hasattr(table, "reset_index") else table
     return (table.to_arrow() if hasattr(table, "to_arrow") else table).to_pydict()
 
 

@@ -195,7 +195,15 @@ def test_random_expressions(sql, device):
 
 def test_dictionary_codes_give_what_plain_text_gives(one_job):
     table = pa.concat_tables([TABLE] * 20)
-    for sql in ["s = 'abc'", "string_split(s, '|')", "upper(s)", "s IN ('a', '', 'x')", "try_cast(digits AS int)"]:
+    for sql in [
+        "s = 'abc'",
+        "s = p",
+        "contains(s, p)",
+        "string_split(s, '|')",
+        "upper(s)",
+        "s IN ('a', '', 'x')",
+        "try_cast(digits AS int)",
+    ]:
         workflow = one_node(f"Compute: {{name: r, expr: {json.dumps(sql)}}}")
         assert one_job.run(workflow, table)["r"] == by_duckdb(sql) * 20
 

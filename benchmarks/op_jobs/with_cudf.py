@@ -214,7 +214,7 @@ JOBS = {
     "TargetEncoding": ("item label", _target_encoding),
     "TimeCycles": ("stamp", _cycles),
     "TimeParts": ("stamp", _parts),
-    "ValueCount": ("history", lambda e, _: (e.history.list.len().agg(["min", "max"]), e)[1]),
+    "ValueCount": ("history", lambda e, _: ((lengths := e.history.list.len()).min(), lengths.max(), e)[2]),
     "Window": ("user time label", _window),
 }
 

@@ -89,7 +89,8 @@ class _OnHost:
 
 class _OnGpu(_OnHost):
     def on_host(self, start: int, end: int) -> pa.Table:
-        return as_arrow(self._frame.iloc[start:end])
+        # A slice without rows can lose the types of its lists.
+        return as_arrow(self._frame.iloc[start : max(end, start + 1)])[: end - start]
 
     def size_of(self, name: str) -> int:
         return int(self._frame[name].memory_usage(index=False))

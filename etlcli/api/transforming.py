@@ -100,6 +100,7 @@ class Transform:
         return frame.map_batches(known.of_frame, schema=schema, streamable=known._is_row_wise(direct))
 
     def of_dask(self, frame: Any) -> Any:
+        import dask.config
         import dask.dataframe as dd
         from dask.delayed import delayed
 
@@ -117,7 +118,8 @@ class Transform:
             staged_lazily(frame, scratch)
         )
         parts = [delayed(partial(_read_part, library, i, scratch))(paths) for i in range(frame.npartitions)]
-        return dd.from_delayed(parts, meta, verify_meta=False)
+        with dask.config.set({"dataframe.convert-string": False}):  # It fails on cuDF's lists.
+            return dd.from_delayed(parts, meta, verify_meta=False)
 
     def _is_row_wise(self, direct: Direct) -> bool:
         return direct.is_row_wise and not self.choices.history and not self.choices.tables

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etlcli import dtypes
-from etlcli.backends.files import DELTA_ENCODED, Encoding, ParquetFile, Piece
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, Encoding, ParquetFile, Piece
 from etlcli.errors import EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
@@ -170,6 +170,7 @@ def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encod
     general = [field for field in schema if not field.metadata]
     # Dictionary pages of numbers barely compress, and a codec would cost a fifth of their time.
     compressed = [_leaf_path(field) for field in general if not pa.types.is_floating(field.type)]
+    compressed += [_leaf_path(field) for field in schema if field.metadata == PLAIN_COMPRESSED]
     bare = pa.schema(field.remove_metadata() for field in schema)
     with (
         pa.OSFile(path, "wb") as sink,
@@ -180,7 +181,8 @@ def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encod
             column_encoding=dict.fromkeys(delta, "DELTA_BINARY_PACKED"),
             compression=encoding.codec or dict.fromkeys(compressed, "snappy"),
             write_statistics=False,
-            write_batch_size=8192,
+            write_batch_size=1 << 15,
+            max_rows_per_page=1 << 17,
         ) as writer,
     ):
         for batch in batches:

@@ -21,6 +21,8 @@ class Capacity(NamedTuple):
     batch_bytes: int  # the size of batch that runs fastest
     batch_rows: int  # where narrow batches stop, before their columns outgrow the cache
     fit_tasks_per_thread: int
+    least_task_bytes: int = 0  # below which a task's fixed costs outweigh its work
+    grouping_threads: int | None = None  # where more only get in each other's way, having no files to wait for
     memory: int | None = None  # free on the device, if that is not the host's
     identity: str = ""  # equal for processes that share that memory
 
@@ -30,6 +32,8 @@ class Backend(ABC):
     xp: Any
     """The array namespace: NumPy or CuPy."""
     kernels: Kernels
+    encodes_cheaply = False
+    """Whether writing a file's bytes takes longer than building dictionaries for them."""
 
     @abstractmethod
     def capacity(self, memory_limit: int | None) -> Capacity:

@@ -17,6 +17,9 @@ DELTA_ENCODED = {b"encoding": b"delta"}
 PLAIN_ENCODED = {b"encoding": b"plain"}
 """Field metadata for values that never repeat, where a dictionary only costs time."""
 
+PLAIN_COMPRESSED = {b"encoding": b"plain", b"codec": b"snappy"}
+"""The same, for floats with many bytes of zero."""
+
 
 class Encoding(NamedTuple):
     codec: str | None = None  # by default, only the columns that gain from one are compressed

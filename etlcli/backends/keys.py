@@ -5,9 +5,12 @@ import numpy as np
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Coded, Strings
 from etlcli.backends.kernels import Keys
-from etlcli.backends.rows import FIRST_LONG_WORD
+from etlcli.backends.ordering import stable_order
+from etlcli.backends.rows import FIRST_LONG_WORD, word_at
 
 _SIGN = np.int64(-(2**63))
+_LONGEST_SORTED_AS_WORDS = 24
+"""Longer strings mostly differ early on, so comparing them beats a pass for each word."""
 
 
 def to_keys(backend: Backend, values: Array | Strings, seed: int) -> Keys:
@@ -58,7 +61,7 @@ def take(backend: Backend, values: Array | Strings | Coded, rows: Array) -> Arra
     if isinstance(values, Coded):
         return take(backend, values.dictionary, values.codes[rows])
     if not isinstance(values, Strings):
-        return values.take(rows)
+        return backend.gather(values, rows)
     starts = values.offsets[:-1].take(rows)
     return spans(backend, values.data, starts, values.offsets[1:].take(rows) - starts)
 
@@ -126,7 +129,22 @@ def by_falling_count(backend: Backend, values: Array | Strings, counts: Array) -
         return values, counts
     keys = to_keys(backend, values, seed=0)
     if len(keys.offsets):
-        order = backend.rank_strings(values, counts)
+        order = string_order(backend, values, counts)
         return take(backend, values, order), counts[order]
     words, counts = backend.rank_words(keys.words, counts)
     return from_keys(backend, keys._replace(words=words), None if isinstance(values, Strings) else values.dtype), counts
+
+
+def string_order(backend: Backend, strings: Strings, counts: Array) -> Array:
+    """By falling count, and then rising bytes."""
+    xp, lengths = backend.xp, backend.xp.diff(strings.offsets)
+    if (longest := int(lengths.max())) > _LONGEST_SORTED_AS_WORDS:
+        return backend.rank_strings(strings, counts)
+    columns = [-counts]
+    for start in range(0, longest, 7):  # 7 bytes leave the sign alone.
+        columns.append(xp.empty(len(strings), np.int64))
+        backend.kernels.each(
+            word_at, len(strings), columns[-1], strings.offsets, strings.data, start, min(longest - start, 7)
+        )
+    order = stable_order(xp, [*columns, lengths])
+    return xp.arange(len(strings)) if order is None else order

@@ -134,6 +134,13 @@ def pack_string(data: Array, at: int, end: int, seed: int) -> int:
 
 
 @register_jitable
+def word_at(i: int, words: Array, offsets: Array, data: Array, start: int, count: int) -> None:
+    """`count` bytes of string i from `start` on, the first highest, with zeros past its end."""
+    at = offsets[i] + start
+    words[i] = _big_endian(data, at, min(count, offsets[i + 1] - at)) >> uint64(64 - 8 * count)
+
+
+@register_jitable
 def string_length(word: int, offsets: Array, i: int) -> int:
     if word >= FIRST_LONG_WORD:
         return offsets[i + 1] - offsets[i]

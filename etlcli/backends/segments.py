@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from etlcli.backends import columns, keys, sorting
+from etlcli.backends import columns, keys, ordering
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
@@ -56,12 +56,12 @@ class Segments:
     @cached_property
     def order(self) -> Array | None:
         """The rows by group, then by `order_by`, then as they came. None if they are so already."""
-        return sorting.stable_order(self.backend.xp, [self.groups, *self._order_by])
+        return ordering.stable_order(self.backend.xp, [self.groups, *self._order_by])
 
     @cached_property
     def places(self) -> Array | None:
         """Each row's place in `order`."""
-        return None if self.order is None else sorting.inverse(self.backend.xp, self.order)
+        return None if self.order is None else ordering.inverse(self.backend.xp, self.order)
 
     @cached_property
     def sizes(self) -> Array:

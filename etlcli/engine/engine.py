@@ -30,7 +30,6 @@ class Engine:
         """`fitted` is the folder of the fitted workflow, stored or in the making."""
         self.settings, self.runner, self.dataset, self.draft = settings, runner, dataset, draft
         self.history_rows = dataset.history_rows
-        self.least_task_rows = min(settings.batch_rows or _SMALLEST_TASK_ROWS, _SMALLEST_TASK_ROWS)
         device = settings.device_for(runner, dataset.rows * len(dataset.types))
         processes = settings.processes(runner, device)
         self._widths, reader_bytes = runner.in_one_process(
@@ -38,6 +37,10 @@ class Engine:
         )
         self.budget = share_out(processes, settings.workers, reader_bytes)
         self.threads = self.budget.threads
+        least = max(self.budget.capacity.least_task_bytes // max(self.row_bytes(self._widths), 1), _SMALLEST_TASK_ROWS)
+        few = self.budget.capacity.grouping_threads
+        self.grouping_threads = min(few * len(processes), self.threads) if few else self.threads
+        self.least_task_rows = min(settings.batch_rows or least, least)
         self.workspace = Workspace(device, draft.spill, fitted, self.budget.batch_bytes, self.budget.table_bytes)
 
     def over(self, dataset: Dataset) -> "Engine":
@@ -48,9 +51,11 @@ class Engine:
         return other
 
     @contextmanager
-    def stage(self, name: str, rows: int | None = None) -> Iterator[Stage]:
+    def stage(self, name: str, rows: int | None = None, threads: int | None = None) -> Iterator[Stage]:
         try:
-            with self.runner.stage(name, rows or self.dataset.rows, self.threads, self.workspace.device) as stage:
+            with self.runner.stage(
+                name, rows or self.dataset.rows, threads or self.threads, self.workspace.device
+            ) as stage:
                 yield stage
         except RowError as error:
             raise EtlError(f"{self.dataset.place_of(error.row)}: {error.message}") from None

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from etlcli.backends import columns, sorting
+from etlcli.backends import columns, ordering
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
 from etlcli.engine.engine import Engine
@@ -159,7 +159,7 @@ def exchange(engine: Engine, name: str, scans: Sequence[Scan], work: Work, numbe
     """A row's number is its input row, shifted up by `number_bits`. `room` is the memory that rows may be held in."""
     workspace, room = engine.workspace, room // 3 if engine.runner.is_local else 0
     numbers = Ranges(0, engine.dataset.rows << number_bits, min(work.ranges.parts, MOST_SHARDS_AT_ONCE))
-    with engine.stage(name) as stage:
+    with engine.stage(name, threads=engine.grouping_threads) as stage:
         half = partial(advance_by, stage.advance, 0.5)
         sends = [stage.add(partial(_send, workspace, scan, work, room // len(scans), half)) for scan in scans]
         sent, layouts, dropped = zip(*stage.compute(sends), strict=True)
@@ -257,5 +257,5 @@ def _settle(
 
 def _order_of(backend: Backend, numbers: Array) -> Array | None:
     if int(numbers.max()) - (lowest := int(numbers.min())) == len(numbers) - 1:  # No gaps, so each says its place.
-        return sorting.inverse(backend.xp, numbers - lowest)
-    return sorting.stable_order(backend.xp, [numbers])
+        return ordering.inverse(backend.xp, numbers - lowest)
+    return ordering.stable_order(backend.xp, [numbers])

@@ -160,7 +160,7 @@ class Passes:
             stage, start = "group", engine.history_rows if grouping.regroups else 0
             name = f"{grouping.name} {(labels := list[object](x.name for x in work.outputs))}"
         roots = [*work.operands, apply(numbered, rows) if _number_bits(rows) else rows]
-        tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.threads, 64 * engine.budget.capacity.batch_rows
+        tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.grouping_threads, 64 * engine.budget.capacity.batch_rows
         partitions = partitions_at(engine.dataset, self.edges(roots, tasks, most_rows, start))
         with self.readers(name, roots, partitions) as readers:
             scans = [partial(_scan, readers.of(roots), roots, partition) for partition in partitions]
@@ -178,7 +178,7 @@ class Passes:
         work = Grouped(grouping, outputs, _number_bits(grouping.parent), Ranges(0, HASHES, 1), limits)
         width = engine.row_bytes(input_names(work.operands)) + 8 * len(work.operands)
         to_fit = 5 * limits.cost(Size(rows, rows * width)) // (4 * max(engine.workspace.table_bytes, 1))
-        to_share = min(engine.threads, rows // engine.least_task_rows)
+        to_share = min(engine.grouping_threads, rows // engine.least_task_rows)
         parts = max(to_fit, to_share, rows // (2 * engine.budget.capacity.batch_rows), 1)
         return replace(work, ranges=Ranges(0, HASHES, min(parts, MOST_SHARDS_AT_ONCE, max(rows, 1))))
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from etlcli import dtypes
 from etlcli.backends.column import Batch, Column
-from etlcli.backends.files import DELTA_ENCODED
 from etlcli.engine import shuffle
 from etlcli.engine.engine import Engine
 from etlcli.engine.layout import Layout, choose_layout, read_edges, task_edges
@@ -111,7 +110,7 @@ def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOp
     if 2 * min(options.row_group_rows or 0, engine.dataset.rows * copies) * row_bytes > engine.workspace.table_bytes:
         most = engine.workspace.table_bytes // (2 * row_bytes)
         raise EtlError(f"there is memory for row groups of {most:,} rows; lower --row-group-rows or --workers")
-    schema = pa.schema(field.as_arrow(DELTA_ENCODED if field.cardinality else None) for field, _ in outputs)
+    schema = pa.schema(field.as_arrow() for field, _ in outputs)
     rows_vary = not isinstance(rows, SourceRows) or engine.history_rows > 0
     sink = Sink(engine.workspace, engine.draft.folder, schema, options, batch_rows, rows_vary)
 

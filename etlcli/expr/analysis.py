@@ -119,7 +119,9 @@ def codable(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
     """The inputs that may be read as dictionary codes, since nothing needs each row's bytes."""
 
     def accepts(node: Expr) -> bool:
-        return isinstance(node, Hash | Lookup) or (isinstance(node, Apply) and hasattr(node.function, "takes_codes"))
+        if isinstance(node, Apply):
+            return hasattr(node.function, "takes_codes") and len(node.operands) == 1
+        return isinstance(node, Hash | Lookup)
 
     roots = list(roots)
     nodes = list(walk(roots, known))

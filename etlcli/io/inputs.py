@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _REQUESTS_AT_ONCE = 16
+_RECOGNISED_BY_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Input:
         """A fingerprint of each file's content, whatever its name."""
         if isinstance(held := self._parquet.get(self.paths[0]), HeldRows):
             return [held.content()]
-        return self._of_each(lambda file: files.fingerprint(file.entry))
+        return self._of_each(lambda file: files.fingerprint(file.entry, _RECOGNISED_BY_BYTES))
 
     def let_lack(self, in_history: Collection[str], in_input: Collection[str]) -> None:
         """A file without one of these columns has missing values there."""
@@ -106,7 +107,9 @@ class Input:
         )
 
     def _of_each(self, function: Callable[[FoundFile], _T]) -> list[_T]:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(map(files.is_remote, self.paths)) else 1) as pool:
+        if not any(map(files.is_remote, self.paths)):
+            return list(map(function, self._found))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(function, self._found))
 
     def expect(self, fitted: Sequence[Field], keys: Collection[str]) -> None:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Array, Batch
+from etlcli.backends.encodings import with_encodings
 from etlcli.backends.files import Encoding
 from etlcli.errors import EtlError, suggestion
 from etlcli.fields import Field
@@ -69,7 +69,8 @@ class Sink:
         if parts[0].rows is None:
             if (first := next(batches, None)) is None:
                 return []
-            batches = chain([first], batches)
+            batches = _after(first, batches)
+            del first
         if len(parts) == 1 and not (self.options.row_group_rows or self.options.partition_by):
             return [self._write_file(part_name(parts[0].number), self.schema, batches)]  # never leaving the device
         rows = RowStream(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
@@ -83,7 +84,10 @@ class Sink:
         return names
 
     def _write_file(self, name: str, schema: pa.Schema, batches: Iterable[Batch]) -> str:
-        encoding = Encoding(self.options.codec, self.options.row_group_rows)
+        encoding, batches = Encoding(self.options.codec, self.options.row_group_rows), iter(batches)
+        if (first := next(batches, None)) is not None:
+            schema, batches = with_encodings(self.workspace.backend, schema, first), _after(first, batches)
+            del first
         self.workspace.write(f"{self.folder}/{name}", schema, batches, encoding)
         return name
 
@@ -108,6 +112,13 @@ class Sink:
             names.append(self._write_rows("/".join([*path, name]), schema, rows, reader.size(alone).rows))
         discard(writer.paths)
         return names
+
+
+def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
+    """`chain` would hold on to the first."""
+    yield first
+    del first
+    yield from rest
 
 
 def _folder_numbers(batch: pa.RecordBatch, by: Sequence[str], folders: dict[tuple[str, ...], int]) -> Array:

@@ -23,6 +23,7 @@ from etlcli.store.parcels import Block, Delivery, Parcel, coalesced, packing, ro
 from etlcli.store.workspace import Workspace
 
 _ROW_GROUP_ROWS = 1 << 18
+_CHECKED_BYTES = 4 << 20
 
 
 class TableColumn(BaseModel):
@@ -38,7 +39,7 @@ class Table(KeyFile):
     file: Annotated[str, Field(pattern=r"^tables/[A-Za-z0-9_-]+\.parquet$")]
     has_missing_key: bool = Field(description="Whether one more row, the last, is that of the missing key.")
     columns: dict[str, TableColumn]
-    fingerprint: str = Field(description="Of the file's bytes.")
+    fingerprint: str = Field(description="Of the file's size and bytes; of a sample of them, above 4 MiB.")
     summary: list[str | float] = Field(description="Of each column's values, for the workflow's id.")
 
     @property
@@ -55,7 +56,7 @@ class Table(KeyFile):
         return self.columns[name].bytes
 
     def entry(self, folder: str) -> files.Entry:
-        if files.fingerprint(entry := super().entry(folder)) != self.fingerprint:
+        if files.fingerprint(entry := super().entry(folder), _CHECKED_BYTES) != self.fingerprint:
             raise self.changed(folder)
         return entry
 
@@ -142,7 +143,7 @@ class Listing(Statistic[Table]):
                 name: TableColumn(stored_as=stored, type=dtypes.name_of(dtype), bytes=size)
                 for (name, dtype), stored, size in described
             },
-            fingerprint=files.fingerprint(files.entry(f"{workspace.folder_of(file)}/{file}")),
+            fingerprint=files.fingerprint(files.entry(f"{workspace.folder_of(file)}/{file}"), _CHECKED_BYTES),
             summary=[summary.result() for summary in summaries],
         )
         return Finished(table, spent=[path for spilled, _ in runs for path in spilled])

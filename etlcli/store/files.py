@@ -24,7 +24,7 @@ PARTIAL_SUFFIX = ".etl-partial"
 _RETRY_SECONDS = (0.5, 2.0, 5.0)
 _FINAL_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
 _SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|\?[^/]*=")  # A password may hold a slash, as AWS's do.
-_SAMPLES, _SAMPLE_BYTES = 16, 1 << 18
+_SAMPLES = 16
 _LOCAL = LocalFileSystem()
 
 
@@ -136,11 +136,11 @@ def read_bytes(path: str, start: int | None = None, end: int | None = None) -> b
     return _call(path, lambda store, inner: store.cat_file(inner, start=start, end=end))
 
 
-def fingerprint(entry: Entry) -> str:
-    """Of a file's content: its size, and all of a small one or stretches from all over a large one."""
-    last = entry.size - _SAMPLE_BYTES
-    starts = [last * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
-    spans = [(at, at + _SAMPLE_BYTES) for at in starts] if entry.size > _SAMPLES * _SAMPLE_BYTES else [(None, None)]
+def fingerprint(entry: Entry, sampled_bytes: int) -> str:
+    """Of a file's content: its size, and that many bytes from all over it, or all of them if it has no more."""
+    length = sampled_bytes // _SAMPLES
+    starts = [(entry.size - length) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+    spans = [(at, at + length) for at in starts] if entry.size > sampled_bytes else [(None, None)]
     digest = hashlib.sha256(str(entry.size).encode())
     for start, end in spans:
         digest.update(read_bytes(entry.path, start, end))

@@ -73,6 +73,8 @@ class CpuBackend(Backend):
         return filled
 
     def gather(self, values: Array, rows: Array) -> Array:
+        if rows.dtype == np.int64:  # NumPy would first convert any other type to this one.
+            return values.take(rows)
         taken = np.empty(len(rows), values.dtype)
         kernels.gather(taken, values, rows)
         return taken

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,18 @@ def each(step: Callable[..., None], count: int, *arguments: Any) -> None:
 
 @cache
 def _loop_over(step: Callable[..., None]) -> Any:
-    def loop(count: int, arguments: tuple[Any, ...]) -> None:
-        for i in range(count):
-            step(i, *arguments)
+    # The step must be inlined, or each row would pass it every array. It goes among the loop's globals, since Numba
+    # would key its cache by a closure's contents, and a compiled function differs in each process.
+    inlined = njit(forceinline=True, error_model="numpy", _nrt=False)(step)
+    return _kernel(rows.named_for(step, FunctionType(_loop.__code__, globals() | {"_step": inlined})))
 
-    return _kernel(rows.named_for(step, loop))
+
+_step: Any = None
+
+
+def _loop(count: int, arguments: tuple[Any, ...]) -> None:
+    for i in range(count):
+        _step(i, *arguments)
 
 
 @_kernel

@@ -29,6 +29,7 @@ class GpuBackend(Backend):
     name = "gpu"
     xp = cp
     kernels = kernels
+    encodes_cheaply = True
 
     def __init__(self) -> None:
         cp.cuda.runtime.free(0)  # Fails now, not in a task, if there is no device.
@@ -48,7 +49,7 @@ class GpuBackend(Backend):
             allocator = rmm.mr.LimitingResourceAdaptor(self._pool, max(free, 0))
         rmm.mr.set_current_device_resource(allocator)
         identity = f"{socket.gethostname()} {cp.cuda.Device().pci_bus_id}"
-        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, free, identity)
+        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, 128 << 20, 2, free, identity)
 
     @contextmanager
     def task_scope(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import pylibcudf as plc
 
 from etlcli import dtypes
 from etlcli.backends.column import Batch, Column
-from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Encoding, Piece
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, PLAIN_ENCODED, Encoding, Piece
 from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, has_type, to_cudf
 
 _Encoding = plc.io.types.ColumnEncoding
@@ -60,7 +60,7 @@ def _is_writable(dtype: pa.DataType) -> bool:
     dtype = dtypes.element(dtype)
     if pa.types.is_timestamp(dtype):
         return dtype.tz == "UTC" and dtype.unit != "s"
-    return dtypes.is_number(dtype) or dtype in (pa.string(), pa.bool_(), pa.date32())
+    return dtypes.is_number(dtype) or dtype in (pa.string(), pa.binary(), pa.bool_(), pa.date32())
 
 
 def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> bool:
@@ -74,6 +74,8 @@ def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Enco
         leaf = column.set_name(field.name).set_nullability(field.nullable)
         if pa.types.is_list(field.type):
             leaf = column.child(1).set_nullability(True)
+        if dtypes.element(field.type) == pa.binary():
+            leaf.set_output_as_binary(True)
         if field.metadata:
             leaf.set_encoding(_ENCODINGS[field.metadata[b"encoding"]])
         leaf.set_skip_compression(encoding.codec is None and not _gains_from_codec(field))
@@ -99,7 +101,7 @@ def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Enco
 
 
 def _gains_from_codec(field: pa.Field) -> bool:
-    return dtypes.is_text(dtypes.element(field.type)) and not field.metadata
+    return field.metadata == PLAIN_COMPRESSED or (dtypes.is_text(dtypes.element(field.type)) and not field.metadata)
 
 
 _ROW_GROUP_ROWS = 1_000_000

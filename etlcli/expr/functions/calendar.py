@@ -33,9 +33,12 @@ def _days(year: int, month: int, day: int) -> int:
 
 
 def part(backend: Backend, days: Column, name: str) -> Column:
-    parts = backend.xp.empty(len(days.array), np.int64)
-    backend.kernels.each(_part, len(parts), parts, days.array, PARTS.index(name))
-    return replace(days, values=parts)
+    xp, values = backend.xp, days.array
+    first, last = (int(values.min()), int(values.max())) if len(values) else (0, 0)
+    few = last - first < len(values) // 4  # as in any log, and then each day is worked out once
+    parts = xp.empty(last - first + 1 if few else len(values), np.int64)
+    backend.kernels.each(_part, len(parts), parts, xp.arange(first, last + 1) if few else values, PARTS.index(name))
+    return replace(days, values=parts.take(values - first) if few else parts)
 
 
 @register_jitable

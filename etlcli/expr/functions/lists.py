@@ -1,6 +1,6 @@
 """Functions of list columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numba.extending import register_jitable
@@ -95,28 +95,36 @@ def reduced(backend: Backend, x: Column, aggregate: Callable[..., Column], *argu
     return Column(result.values, columns.all_of(result.valid, x.lists.valid))
 
 
-def similarity(backend: Backend, left: Column, left_weights: Column, right: Column, right_weights: Column) -> Column:
-    """The dot products of sparse vectors, each a list of rising features and a list of their weights."""
-    assert left.lists is not None and right.lists is not None
-    products = backend.xp.empty(columns.row_count(left), np.float64)
-    vectors = (
-        left.lists.offsets,
-        left.array,
-        left_weights.array,
-        right.lists.offsets,
-        right.array,
-        right_weights.array,
+def similarity(
+    backend: Backend, table: Sequence[Column], position: Column, features: Column, weights: Column
+) -> Column:
+    """Dot products with the table's sparse vectors. A vector is a list of rising features and one of their weights."""
+    assert features.lists is not None and table[0].lists is not None
+    products = backend.xp.zeros(len(position.array), np.float64)
+    own, stored = (
+        (features.lists.offsets, features.array, weights.array),
+        (table[0].lists.offsets, table[0].array, table[1].array),
     )
-    backend.kernels.each(_dot, len(products), products, *vectors)
+    backend.kernels.each(_dot, len(products), products, position.array, *own, *stored)
     return Column(products)
 
 
 @register_jitable
 def _dot(
-    i: int, products: Array, a_offsets: Array, a: Array, a_weights: Array, b_offsets: Array, b: Array, b_weights: Array
+    i: int,
+    products: Array,
+    rows: Array,
+    a_offsets: Array,
+    a: Array,
+    a_weights: Array,
+    b_offsets: Array,
+    b: Array,
+    b_weights: Array,
 ) -> None:
-    j, k, total = np.int64(a_offsets[i]), np.int64(b_offsets[i]), 0.0
-    while j < a_offsets[i + 1] and k < b_offsets[i + 1]:
+    if rows[i] < 0:
+        return
+    j, k, total = np.int64(a_offsets[i]), np.int64(b_offsets[rows[i]]), 0.0
+    while j < a_offsets[i + 1] and k < b_offsets[rows[i] + 1]:
         x, y = a[np.uint64(j)], b[np.uint64(k)]
         total += a_weights[np.uint64(j)] * b_weights[np.uint64(k)] if x == y else 0.0
         j, k = j + (x <= y), k + (y <= x)
