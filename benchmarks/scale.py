@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from measure import ETL, measure
+from op_jobs import data as events
 
 from etlcli.cli.flags import Count
 from etlcli.generate.draws import key_column, scrambled
@@ -75,7 +76,7 @@ def require_equal(a, b):
 
     def same(column):
         x, y = (column_of(folder, column["name"]) for folder in (a, b))
-        return np.allclose(x, y, atol=1e-6, equal_nan=True) if "float" in column["dtype"] else x.equals(y)
+        return np.allclose(x, y, atol=1e-6, equal_nan=True) if column["dtype"].startswith("float") else x.equals(y)
 
     with ThreadPoolExecutor(4) as pool:
         if schemas[0] != schemas[1] or not all(pool.map(same, schemas[0]["columns"][:50])):
@@ -120,6 +121,29 @@ def shapes(folder, rows):
     run("2,000 columns, 1 GB", data, out, *LIMIT)
 
 
+def across_rows(folder, rows, gpu=False):
+    """Groups, windows and tables by a key of a fifth as many values as there are rows."""
+    events.write(folder, rows or 40_000_000)
+    jobs = {
+        "sessions": "ops: [Groupby: {groupby_cols: session, sort_cols: stamp, aggs: {item: list, price: mean}}]",
+        "windows": "ops: [Window: {by: user, order: time, limit: 10, aggs: {item: list, price: mean}}]",
+        "target encoding": "columns: [session, [user, shop]], ops: [TargetEncoding: {target: label}]",
+        "negatives": "columns: [user, item], ops: [NegativeSample: {user: user, item: item, n: 2}]",
+        "medians": "columns: [stamp], ops: [Recency, FillMedian]",
+    }
+    for name, node in jobs.items():
+        (data := folder / "events").joinpath("_workflow.yaml").write_text(f"nodes: {{n: {{{node}}}}}\noutput: [n]")
+        free = run(f"{name}, no limit", data, folder / "free", gpu=gpu)
+        limit = ["--gpu-memory-limit", "4GB"] if gpu else LIMIT
+        limited = run(f"{name}, {limit[1]}", data, folder / "limited", *limit, gpu=gpu)
+        require_equal(folder / "free", folder / "limited")
+        print(f"  equal rows, in {limited / free:.2f} times the time")
+
+
+def gpu_across_rows(folder, rows):
+    across_rows(folder, rows or 100_000_000, gpu=True)
+
+
 def kills(folder, rows):
     """Each run replaces an earlier output, shuffles and spills, and is killed once."""
     generate(data := folder / "data", "--rows", rows or 1_000_000, "--files", 6)
@@ -157,7 +181,10 @@ def gpu_keys(folder, rows):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (distinct, growth, shapes, kills, gpu_rows, gpu_keys)}
+    cases = {
+        case.__name__: case
+        for case in (distinct, growth, shapes, across_rows, kills, gpu_rows, gpu_keys, gpu_across_rows)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--rows", type=Count(), help="instead of each case's own size")

@@ -9,8 +9,8 @@ from etlcli.errors import suggestion
 KeyPath = tuple[str | int, ...]
 
 _TUNING = {
-    "split_out", "split_every", "cat_cache", "on_host", "search_sorted", "cardinality_memory_limit", "out_path", "cache",
-    "kind_ext", "on_device",
+    "split_out", "split_every", "cat_cache", "on_host", "search_sorted", "cardinality_memory_limit", "out_path",
+    "cache", "kind_ext", "on_device",
 }  # fmt: skip
 
 

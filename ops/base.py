@@ -53,14 +53,20 @@ class SideTable(NamedTuple):
 class Context(Protocol):
     """What an op may ask of the planner."""
 
-    role: Role
-    is_fit_input: bool
-    """Whether the rows are all those of the fit, and no others."""
     rows: Rows
     name: str
     """Of this use of the op, the same in every plan."""
-    subject: str
-    """Its place and kind, to put before an error."""
+
+    @property
+    def subject(self) -> str:
+        """Its place and kind, to put before an error."""
+
+    @property
+    def role(self) -> Role: ...
+
+    @property
+    def is_fit_input(self) -> bool:
+        """Whether the rows are all those of the fit, and no others."""
 
     def column(self, name: str, any_case: bool = False) -> Feature:
         """From the previous op's result, or else from the nearest node before it that has the name."""

@@ -9,7 +9,7 @@ from pydantic import model_validator
 from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.expr.functions import aggregates, basic, windows
-from etlcli.expr.nodes import Across, Coalesce, Expr, Hash, Lookup, Probe, Unfitted, apply, call
+from etlcli.expr.nodes import Across, Coalesce, Expr, Grouping, Hash, Lookup, Probe, Unfitted, apply, call
 from etlcli.expr.values import Value, by_element
 from etlcli.fields import Field, Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, parameter, pending
@@ -122,11 +122,15 @@ class TargetEncoding(Op):
         table, key = summary.stored(sums), as_one_key(keys).expr
         is_train, position = context.role == "train", position_in(table, key)
         time = context.column(self.time) if self.time else None
-        earlier = time and in_time_order(context, keys, time_values(time, self.checks).expr, f"{name} earlier", False)
+        earlier = (
+            in_time_order(context, keys, time_values(time, self.checks).expr, f"{name} earlier", False)
+            if time
+            else None
+        )
         results = []
         for target, x in values.items():
             prior, own = priors[target], fold if is_train and folds > 1 else None
-            if waiting := pending([table, prior], [key, *filter(None, [own, is_train and earlier])]):
+            if waiting := pending([table, prior], [key, *filter(None, [own, earlier if is_train else None])]):
                 mean: Expr = waiting
             elif is_train and earlier:
                 mean = self._from_earlier(earlier, target, x, prior)
@@ -137,7 +141,7 @@ class TargetEncoding(Op):
             )
         return results
 
-    def _from_earlier(self, grouping: Any, target: str, x: Expr, prior: Any) -> Expr:
+    def _from_earlier(self, grouping: Grouping, target: str, x: Expr, prior: Any) -> Expr:
         span = (x, grouping.order[0], windows.Span())
         total = Across(grouping, f"sum of {target}", windows.total, (*span, ""))
         count = Across(grouping, f"count of {target}", windows.count, span)

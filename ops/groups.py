@@ -7,6 +7,7 @@ import pydantic
 
 from etlcli.errors import EtlError
 from etlcli.expr.analysis import origins
+from etlcli.expr.nodes import Expr
 from etlcli.fields import Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, features_in, parameter
 from etlcli.ops.keys import as_one_key, fetched, key_columns, position_in
@@ -64,8 +65,8 @@ class Groupby(Op):
 class JoinGroupby(Op):
     """For each column or group, its key's statistics in the fit: `<keys>_count` and `<keys>_<column>_<statistic>`.
 
-    It emits only those. Missing is a key as any other, and a key that the fit never saw gets missing values. A statistic
-    of a target would leak each row's own label, so that is refused: use TargetEncoding.
+    It emits only those. Missing is a key as any other, and a key that the fit never saw gets missing values. A
+    statistic of a target would leak each row's own label, so that is refused: use TargetEncoding.
     """
 
     cont_cols: Names | None = parameter("The columns to take statistics of. `count` needs none.", None)
@@ -100,9 +101,9 @@ class JoinGroupby(Op):
         return [Feature(replace(field, nullable=True), fetched(table, position, field.name)) for field, _ in results]
 
 
-def _refuse_targets(columns: list[Feature], of_targets: set[object]) -> None:
+def _refuse_targets(columns: list[Feature], of_targets: set[Expr]) -> None:
     for field, x in columns:
         if Tag.TARGET in field.tags or origins([x]) & of_targets:
             raise EtlError(
-                f'would leak the target "{field.name}", as each row\'s statistic holds its own label; use TargetEncoding'
+                f'would leak the target "{field.name}", as a row\'s statistic holds its own label; use TargetEncoding'
             )

@@ -107,8 +107,8 @@ class JoinExternal(Op):
         if self.duplicates == "error":
             field, key = summary.keys[0]
             problem = (
-                f"finds {'the key' if len(keys) == 1 else 'a key that starts with'} {{value}} more than once in the table "
-                f'"{table.name}"; set duplicates to first, last or all'
+                f"finds {'the key' if len(keys) == 1 else 'a key that starts with'} {{value}} more than once "
+                f'in the table "{table.name}"; set duplicates to first, last or all'
             )
             summary.keys[0] = Feature(field, self.checks.require(key, summary.size() <= 1, key, problem))
         which: Literal["first", "last"] = "last" if self.duplicates == "last" else "first"

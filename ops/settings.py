@@ -17,7 +17,7 @@ Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 PythonFunction = Annotated[SkipJsonSchema[Callable[..., Any]], PlainSerializer(lambda function: function)]
 
 
-def listed(setting: _T | list[_T] | None) -> list[_T]:
+def listed(setting: Any) -> list[Any]:
     """A setting that may be one item or a list of them."""
     return [] if setting is None else list(dict.fromkeys(setting)) if isinstance(setting, list) else [setting]
 

@@ -22,9 +22,9 @@ from etlcli.stats.vocabulary import Vocabulary
 class ColumnSimilarity(Op):
     """For each pair of id columns, the similarity of the two ids' features, as the float64 column `a_b_sim`.
 
-    A table has a row for each feature of an id. Its first column is the id, its second the feature, and its third, if it
-    has one, the weight. In Python it may be a SciPy sparse matrix. An id without features has similarity 0, and a missing
-    id a missing one.
+    A table has a row for each feature of an id. Its first column is the id, its second the feature, and its third, if
+    it has one, the weight. In Python it may be a SciPy sparse matrix. An id without features has similarity 0, and a
+    missing id a missing one.
     """
 
     left_features: TableName = parameter("The table for the first id.")

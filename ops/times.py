@@ -110,12 +110,12 @@ class TimeCycles(Op):
                 angle = (turned * (2 * math.pi / length)).cast("float32")
                 for function in ("sin", "cos"):
                     field = _derived(feature.field, f"{period}_{function}", pa.float32()).tagged([Tag.CONTINUOUS])
-                    results.append([Feature(field, call(function, angle))])  # type: ignore[arg-type]
+                    results.append([Feature(field, call(function, angle))])
         return results
 
 
 class Recency(Op):
-    """How long before a reference each time was, in `<column>_recency`, as float64. Later times give negative values."""
+    """How long before a reference each time was, in `<column>_recency`, as float64. A later time is negative."""
 
     reference: str | None = parameter(
         "The column of the time to measure from, such as the request's. By default the newest time of the fit; for a "

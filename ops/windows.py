@@ -58,9 +58,10 @@ class Window(Op):
     """For each row, aggregates of its key's strictly earlier rows, as `<column>_<aggregate>`. It emits only those.
 
     No row sees itself or a row of the same time, so a target may be aggregated. A row with a missing key or time has no
-    earlier rows. `count`, `sum`, `mean`, `min` and `max` skip missing values; `first`, `last` and `list` keep them, with
-    ties in the order of the input. Ids that are not there are 0, their padding. `time_since` is the time since the last row in which the column is not missing, in
-    seconds for dates and timestamps. Of no rows, the count and sum are 0, the list is empty, and the rest are missing.
+    earlier rows. `count`, `sum`, `mean`, `min` and `max` skip missing values; `first`, `last` and `list` keep them,
+    with ties in the order of the input. Ids that are not there are 0, their padding. `time_since` is the time since the
+    last row in which the column is not missing, in seconds for dates and timestamps. Of no rows, the count and sum are
+    0, the list is empty, and the rest are missing.
     """
 
     by: Names = parameter("The keys.")
@@ -69,8 +70,8 @@ class Window(Op):
         "For every selected column but the keys and the order, or by column.", "count"
     )
     over: Duration | None = parameter(
-        "Only rows at most this far back: `500ms`, `30s`, `15m`, `6h`, `7d`, `2w`, or a number in the column's own unit "
-        "(seconds, for dates and timestamps).",
+        "Only rows at most this far back: `500ms`, `30s`, `15m`, `6h`, `7d`, `2w`, or a number in the column's own "
+        "unit (seconds, for dates and timestamps).",
         None,
     )
     gap: Duration | None = parameter("Only rows at least this far back, as when labels come late.", None)
@@ -200,7 +201,7 @@ class DifferenceLag(Op):
     def _difference(self, feature: Feature, shift: int, grouping: Grouping) -> Feature:
         field, name = feature.field, f"{feature.field.name}_difference_lag_{shift}"
         dtype = time_values(feature, self.checks).type
-        difference = Across(grouping, name, windows.difference, (feature.expr, shift))
+        difference: Expr = Across(grouping, name, windows.difference, (feature.expr, shift))
         if dtype == pa.float64():
             problem = f'gets NaN from infinities in "{field.name}"'
             difference = self.checks.require(difference, ~call("isnan", difference), difference, problem)

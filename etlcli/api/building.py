@@ -112,10 +112,10 @@ def require_portable(graph: Graph, action: str) -> None:
             if (has_function := any(callable(value) for _, value in op)) or not is_registered(type(op)):
                 problem = f"{kind} holds a Python function" if has_function else f"{kind} is not an installed op"
                 raise EtlError(
-                    f'cannot {action}: in the node "{name}", {problem}, and a stored workflow holds no code. Write it in '
-                    "SQL with Compute or Filter, or make it a plug-in: subclass etlcli.ops.base.ColumnOp or Op in a "
-                    f'package, add `[project.entry-points."{ENTRY_POINTS}"] MyOp = "my_package:MyOp"` to its '
-                    "pyproject.toml, and install it. docs/plug-ins.md has an example"
+                    f'cannot {action}: in the node "{name}", {problem}, and a stored workflow holds no code. '
+                    "Write it in SQL with Compute or Filter, or make it a plug-in: subclass etlcli.ops.base.ColumnOp "
+                    f'in a package, add `MyOp = "my_package:MyOp"` under `[project.entry-points."{ENTRY_POINTS}"]` '
+                    "in its pyproject.toml, and install it. docs/plug-ins.md has an example"
                 )
 
 
@@ -131,8 +131,9 @@ def as_yaml(graph: Graph) -> str:
     data = {
         "input": graph.options.model_dump(exclude_defaults=True),
         "tables": {
-            name: x.options.model_dump(exclude_defaults=True) | {"path": x.rows[0]} for name, x in graph.tables.items()
-        },  # type: ignore[index]
+            name: x.options.model_dump(exclude_defaults=True) | {"path": graph.document.path_to(x.options.path)}
+            for name, x in graph.tables.items()
+        },
         "nodes": {
             name: node.spec.model_dump(by_alias=True, exclude_defaults=True, exclude={"ops"})
             | ({"ops": list(map(entry, node.ops))} if node.ops else {})

@@ -179,8 +179,9 @@ class Transformed:
         import dask.dataframe as dd
 
         scratch = Scratch(self._transform.settings.spill_dir)
-        paths, library = self._transform.to_files(self._paths, scratch, {}), "cudf" if gpu else "pandas"
-        meta = frames.from_arrow(library, pq.read_schema(paths[0]).empty_table(), steady=True)  # type: ignore[arg-type]
+        library: Library = "cudf" if gpu else "pandas"
+        paths = self._transform.to_files(self._paths, scratch, {})
+        meta = frames.from_arrow(library, pq.read_schema(paths[0]).empty_table(), steady=True)
         return dd.from_map(partial(_read_file, library, scratch), paths, meta=meta, enforce_metadata=False)
 
     def _collected(self, library: Library) -> Any:

@@ -95,7 +95,7 @@ class Workflow:
         return copy.copy(self)
 
     @overload
-    def transform(  # type: ignore[overload-overlap]
+    def transform(
         self,
         data: Paths,
         *,
@@ -144,7 +144,7 @@ class Workflow:
         return transform.of_polars_lazy(data) if transforming.is_polars_lazy(data) else transform.of_frame(data)
 
     @overload
-    def fit_transform(self, data: Paths, **how: Unpack[How]) -> Transformed: ...  # type: ignore[overload-overlap]
+    def fit_transform(self, data: Paths, **how: Unpack[How]) -> Transformed: ...
 
     @overload
     def fit_transform(self, data: _Frame, **how: Unpack[How]) -> _Frame: ...
@@ -187,7 +187,7 @@ class Workflow:
         return f"<Workflow of {', '.join(self._graph.output)}, {state}>"
 
     def _repr_html_(self) -> str:
-        plan = self._fitted and self._fitted.plan(self._graph, Situation())
+        plan = self._fitted.plan(self._graph, Situation()) if self._fitted else None
         picture = f'<div style="overflow-x: auto">{drawing.svg(drawing.boxes(self._graph, plan))}</div>'
         return picture + (self.schema._repr_html_() if self._fitted else "<p>Not fitted yet.</p>")
 

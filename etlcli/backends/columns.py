@@ -38,7 +38,8 @@ def row_mask(column: Column) -> Array | None:
     return column.valid if column.lists is None else column.lists.valid
 
 
-def all_of(*masks: Array | None) -> Array | None:
+def all_of(*masks: Array | None) -> Array:
+    """None if they all are, which stands for all true."""
     given = [mask for mask in masks if mask is not None]
     return reduce(and_, given) if given else None
 

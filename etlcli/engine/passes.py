@@ -61,8 +61,11 @@ class Passes:
         names = {node.name for node in self._wanted if isinstance(node, Grouping)}
         for key in [key for key in self._results if key not in names]:
             discard_all(self._results.pop(key).stored.parcels)
-        self._held = {(x.table.file, x.column): 2 * x.table.bytes_of(x.column) for x in self._ready(Whole)}
-        sizes = {(x.table.file, name): x.table.bytes_of(name) for x in self._ready(Probe) for name in x.columns}
+        ready = [x for x in self._wanted if isinstance(x, Whole | Probe) and not isinstance(x.table, Unfitted)]
+        self._held = {(x.table.file, x.column): 2 * x.table.bytes_of(x.column) for x in ready if isinstance(x, Whole)}
+        sizes = {
+            (x.table.file, name): x.table.bytes_of(name) for x in ready if isinstance(x, Probe) for name in x.columns
+        }
         room = self.room // 2
         for column in sorted(sizes, key=sizes.__getitem__):
             if (room := room - 2 * sizes[column]) >= 0:  # It is held twice while it is read.
@@ -91,10 +94,9 @@ class Passes:
             if runs := self._kept.get((node.key, node.table.file)):
                 readers.kept[node] = self._with_ids(node, runs)
         tables, room = [node.table for node in chain(*levels) if node not in readers.kept], self.room
-        # Spilled work depends on which keys were hot, so a resumed run holds the same ones if it has about the same room.
-        name = (
-            f"{name} {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f} {partitions_key(partitions)}"
-        )
+        # Spilled work depends on which keys were hot, so a resumed run with about the same room holds the same ones.
+        name += f" {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f}"
+        name += f" {hash(tuple(partition.first_row for partition in partitions))}"
         sizes = engine.draft.spill_journal.decided(f"{name} hot", lambda: resident.hot_sizes(tables, room))
         try:
             for depth, level in enumerate(levels):
@@ -125,9 +127,6 @@ class Passes:
             rows = {x if isinstance(x, Grouping) else x.grouping: -1 for x in nodes if isinstance(x, Grouping | Across)}
             answers.append((stored, {node: columns.index(label) for node, label in labels.items()} | rows))
         return answers
-
-    def _ready(self, kind: type[Probe | Whole]) -> list[Probe | Whole]:
-        return [x for x in self._wanted if isinstance(x, kind) and not isinstance(x.table, Unfitted)]  # type: ignore[attr-defined,misc]
 
     def _exchange_of(self, node: Expr) -> object:
         """None for a node that a batch computes by itself."""
@@ -227,10 +226,6 @@ def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]
     for node in (node for node in nodes if isinstance(node, Probe)):
         gained += sum(map(node.table.bytes_of, node.columns)) // max(node.table.rows, 1)
     return gained, max((copies_in(rows_of(root)) for root in roots), default=1)
-
-
-def partitions_key(partitions: Sequence[Partition]) -> int:
-    return hash(tuple(partition.first_row for partition in partitions))
 
 
 def _number_bits(rows: Rows) -> int:

@@ -1,5 +1,6 @@
 """A YAML document that knows the line of each of its parts."""
 
+import posixpath
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -43,6 +44,9 @@ class Document:
         except UnicodeError:
             raise EtlError(f"{path}: a workflow is a YAML file in UTF-8, and this is not") from None
         return cls(path, parse_yaml(text, path), text, folder=path.rpartition("/")[0] or "/" * path.startswith("/"))
+
+    def path_to(self, given: str) -> str:
+        return given if files.is_remote(given := files.checked(given)) else posixpath.join(self.folder, given)
 
     def place(self, path: KeyPath) -> str:
         """`file:line` of the part at `path`, or of the nearest part around it."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from etlcli.ops import LambdaOp
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.plan import Plan
 
@@ -29,7 +30,7 @@ def boxes(graph: Graph, plan: Plan | None = None) -> list[Box]:
     for name, node in graph.nodes.items():
         selected = [x if isinstance(x, str) else f"[{', '.join(x)}]" for x in node.spec.columns or ()]
         columns = shortened([field.name for field, _ in plan.nodes[name]] if plan else selected)
-        ops = [f"> {getattr(op, 'f', None) and getattr(op, 'label', None) or type(op).__name__}" for op in node.ops]
+        ops = [f"> {op.label if isinstance(op, LambdaOp) and op.label else type(op).__name__}" for op in node.ops]
         joined = [tables[table] for op in node.ops for table in op.tables if table in tables]
         lines = [name, *ops, columns] if plan else [name, columns, *ops]
         drawn.append(Box(list(map(_fitting, filter(None, lines))), [*(numbers[x] for x in node.needs), *joined]))

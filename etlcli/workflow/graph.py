@@ -13,7 +13,6 @@ from etlcli.errors import EtlError, suggestion
 from etlcli.io.options import InputOptions
 from etlcli.ops.base import Op
 from etlcli.ops.registry import OPS, is_registered, op_named
-from etlcli.store import files
 from etlcli.validation import KeyPath
 from etlcli.workflow.document import Document, parse_yaml
 
@@ -154,8 +153,7 @@ def _table(document: Document, name: str, data: Any, frames: Mapping[str, HeldRo
     spec = document.validated(TableSpec, data, ("tables", name), f'the table "{name}"')
     if not name:
         raise document.error(("tables", name), "a table needs a name")
-    path = files.checked(spec.path)
-    return Table(spec, frames.get(name) or [path if files.is_remote(path) else posixpath.join(document.folder, path)])
+    return Table(spec, frames.get(name) or [document.path_to(spec.path)])
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:

@@ -40,10 +40,10 @@ def make_plan(graph: Graph, columns: Columns, fits: Mapping[str, Fit], situation
     plan = _Planner(graph, columns, fits, situation or Situation()).plan()
     if situation is not None or not plan.depends_on_role:
         return plan
-    others = {}
+    others: dict[str, Request] = {}
     for role in ("eval", "serve"):
         try:
-            others |= make_plan(graph, columns, fits, Situation(role, False)).waiting  # type: ignore[arg-type]
+            others |= make_plan(graph, columns, fits, Situation(role, False)).waiting
         except EtlError as error:
             raise EtlError(f"{error} (for rows of the role {role})") from None
     for key in others.keys() - plan.requests.keys():
@@ -98,8 +98,8 @@ class _Planner:
             if self._results[name].rows is not self._results[names[0]].rows:
                 raise self.document.error(
                     (*path, i),
-                    f'the nodes "{names[0]}" and "{name}" have different rows, as one was filtered, grouped or sampled; '
-                    "bring their columns together before the op that does it",
+                    f'the nodes "{names[0]}" and "{name}" have different rows, as one was filtered, grouped or '
+                    "sampled; bring their columns together before the op that does it",
                 )
             for field, _ in self._results[name].features:
                 if field.name in owners:

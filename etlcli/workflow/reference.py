@@ -52,7 +52,8 @@ def _section(op: type[Op]) -> str:
             for name, field in fields.items()
         ]
         parts.append(_table(["Setting", "Meaning", "Default"], rows))
-    assert (example := op.example) is not None
+    example = op.example
+    assert example is not None
     entry = f"{op.__name__}: {{{example.settings}}}" if example.settings else op.__name__
     parts.append(f"```yaml\n{f'columns: {example.columns}{chr(10)}' if example.columns else ''}ops: [{entry}]\n```\n")
     shown = {"Given": example.given, "Table `t`": example.table, "Gives": example.gives}

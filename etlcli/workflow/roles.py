@@ -53,18 +53,14 @@ def standing_of(
         return Standing("serve", positions, "they have no target")
     if not set(plan.request_columns()) <= set(offered):
         return Standing("serve", positions, "they lack columns that only training and evaluating need")
-    if telling := [op for node in graph.nodes.values() for op in node.ops if op.tells_train_from_eval]:
-        if targets or any(at is not None for at in positions):
-            known = (
-                "only some of these files were"
-                if any(at is not None for at in positions)
-                else "these rows are not known as"
-            )
-            raise EtlError(
-                f"{type(telling[0]).__name__} treats training rows differently, and {known} part of the fit; "
-                f"pass {option.format('eval')} for rows that the fit never saw, or {option.format('train')} for its own "
-                "rows in their order"
-            )
+    telling, some_known = [op for op in graph.ops if op.tells_train_from_eval], any(at is not None for at in positions)
+    if telling and (targets or some_known):
+        known = "only some of these files were" if some_known else "these rows are not known as"
+        raise EtlError(
+            f"{type(telling[0]).__name__} treats training rows differently, and {known} part of the fit; "
+            f"pass {option.format('eval')} for rows that the fit never saw, or {option.format('train')} for its "
+            "own rows in their order"
+        )
     return Standing("eval", positions, "they were not part of the fit")
 
 

@@ -5,6 +5,9 @@ of n bytes is 0x14 + n and those bytes, highest first; a negative one is 0x14 - 
 A float is the integer that `keys.to_keys` makes of it.
 """
 
+from functools import reduce
+from operator import or_
+
 import numpy as np
 from numba import int64, uint64
 from numba.extending import register_jitable
@@ -33,9 +36,8 @@ def packed(backend: Backend, *members: Column) -> Column:
     write(lengths := xp.zeros(count, np.int64), xp.empty(0, np.uint8))
     result = keys.allocate_strings(backend, lengths)
     write(result.offsets[:-1].copy(), result.data)
-    if any(member.valid is None for member in members):
-        return Column(result)
-    return Column(result, ~columns.all_of(*(~member.valid for member in members)))  # type: ignore[operator]
+    masks = [member.valid for member in members if member.valid is not None]
+    return Column(result, reduce(or_, masks) if len(masks) == len(members) else None)
 
 
 @register_jitable

@@ -15,13 +15,13 @@ from etlcli.errors import EtlError, suggestion
 from etlcli.expr import times
 from etlcli.expr.casts import cast
 from etlcli.expr.functions import basic, lists
-from etlcli.expr.nodes import Constant, Function, Rows, Take, apply, call
+from etlcli.expr.nodes import Constant, Expr, Function, Rows, Take, apply, call
 from etlcli.expr.sql import intervals, library, operators
 from etlcli.expr.sql.operators import BOOL, FLOAT, INTEGER, TEXT, UNSIGNED, Mismatch, need
 from etlcli.expr.sql.parse import MAX_DEPTH, parse
 from etlcli.expr.values import Checks, Value, elements_of, in_lists, is_present, is_true
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[type, str] = {
     exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.IntDiv: "//", exp.Mod: "%", exp.Pow: "**",
     exp.BitwiseAnd: "&", exp.BitwiseOr: "|",
 }  # fmt: skip
@@ -144,7 +144,7 @@ class _Compiler:
     def _negated(self, node: exp.Expr, value: Value) -> Value:
         return Value(BOOL, ~value.expr) if node.args.get("negate") else value
 
-    def _unless(self, skipped: Any) -> "_Compiler":
+    def _unless(self, skipped: Expr | None) -> "_Compiler":
         return self if skipped is None else replace(self, checks=self.checks.unless(skipped))
 
     def _constant(self, literal: Any) -> Value:
@@ -192,7 +192,7 @@ class _Compiler:
         return Value(BOOL, (operators.both if every else operators.either)(first, rest))
 
     def _case(self, subject: exp.Expr | None, branches: Sequence[exp.Expr], default: exp.Expr | None) -> Value:
-        conditions, values = [], []
+        conditions, values = list[Expr](), list[Value]()
         compared = subject and self.value(subject)
         for branch in branches:
             rest = self._unless(apply(basic.any_true, *conditions) if conditions else None)
@@ -206,7 +206,7 @@ class _Compiler:
         return operators.chosen(conditions, values, self.checks)
 
     def _coalesce(self, nodes: Sequence[exp.Expr]) -> Value:
-        present: list[Any] = []
+        present: list[Expr] = []
         values = []
         for node in nodes:
             values.append(self._unless(apply(basic.any_true, *present) if present else None).value(node))

@@ -17,7 +17,7 @@ UNITS = (*times.SECONDS, *times.MONTHS)
 
 
 class Interval(NamedTuple):
-    count: Value
+    amount: Value
     unit: str
 
 
@@ -27,11 +27,11 @@ def as_timestamp(time: Value, checks: Checks) -> Value:
 
 
 def shifted(symbol: str, time: Value, interval: Interval, checks: Checks) -> Value:
-    time, count = as_timestamp(time, checks), need(interval.count, "an integer", checks)
+    time, count = as_timestamp(time, checks), need(interval.amount, "an integer", checks)
     ticks, per_day = Value(INTEGER, time.expr), times.ticks_per_day(time.type)
     step = times.MONTHS.get(interval.unit) or per_day * times.SECONDS[interval.unit] // times.DAY
-    step = Value.constant(step if symbol == "+" else -step, INTEGER, rows_of(time.expr))
-    change = arithmetic("*", count, step, checks)
+    signed = Value.constant(step if symbol == "+" else -step, INTEGER, rows_of(time.expr))
+    change = arithmetic("*", count, signed, checks)
     if interval.unit in times.MONTHS:
         days = times.whole(time, times.DAY)
         moved = apply(calendar.months_later, days, cast(change, pa.int32(), checks).expr.cast("int64")) - days

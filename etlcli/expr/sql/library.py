@@ -192,7 +192,7 @@ def _substring(checks: Checks, x: Text, start: Integer, count: Integer | None = 
     if start.range[0] > 0 and (count is None or count.range[0] >= 0):
         return _sliced(x, start.expr - 1, start.expr - 1 + size)
     first = call("where", call("less", start.expr, 0), start.expr + _length(checks, x).expr, start.expr - 1)
-    ends = (call("maximum", call(pick, first, first + size), 0) for pick in ("minimum", "maximum"))  # type: ignore[arg-type]
+    ends = (call("maximum", call(pick, first, first + size), 0) for pick in ("minimum", "maximum"))
     return _sliced(x, *ends)
 
 
