@@ -29,6 +29,7 @@ from etlcli.expr.nodes import (
 from etlcli.expr.values import Value, elements_of
 from etlcli.fields import Field, Lengths, Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, each, features_in, parameter, pending, picked
+from etlcli.ops.hashing import MISSING_ID
 from etlcli.ops.keys import all_present, fetched, key_columns, position_in
 from etlcli.ops.lists import as_list
 from etlcli.ops.settings import Seed
@@ -171,6 +172,9 @@ class NegativeSample(Op):
 
     def _drawn(self, user: Feature, item: Feature, context: Context) -> Expr:
         """The items, `n` rows for each row."""
+        if item.field.vocabulary:  # The id of a missing key stands for no item.
+            is_item = call("not_equal", item.expr, MISSING_ID + item.field.id_offset)
+            item = Feature(item.field, apply(basic.keep_where, item.expr, is_item))
         items = context.learn("items", Counts(item.field.type, 0, 0, None), [item])
         number = position_in(items, item.expr)
         rows, there = with_keys(context.rows, [user])

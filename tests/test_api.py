@@ -281,8 +281,7 @@ def test_notebooks_and_drawings_keep_names_as_text(one_job):
         assert edge in drawing and "<script" not in drawing
 
 
-def test_the_manuals_python_runs_and_type_checks(tmp_path):
-    pytest.importorskip("mypy")
+def test_the_manuals_python_runs(tmp_path):
     script = tmp_path / "manual.py"
     script.write_text(
         "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL))

@@ -119,6 +119,12 @@ def test_draws_follow_the_strategy(one_job, settings, weights):
     )
 
 
+def test_the_id_of_missing_items_is_never_drawn(one_job):
+    workflow = one_node("Categorify, NegativeSample: {user: user, item: item, n: 20}")
+    output = one_job.run(workflow, {"user": [1, 2, 3], "item": ["a", "b", None]})
+    assert {item for _, item in pairs(output.data, 0)} == {3, 4}
+
+
 def test_labels_and_other_targets_of_negatives(job):
     workflow = """
 nodes:

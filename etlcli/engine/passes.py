@@ -1,6 +1,7 @@
 """The client's side of a pass: first works out what a batch cannot find by itself, and then makes its readers."""
 
 import math
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -86,8 +87,11 @@ class Passes:
         return [start, *(edge for edge in edges[1:-1] if edge > start), edges[-1]]
 
     @contextmanager
-    def readers(self, name: str, roots: Sequence[Expr], partitions: Sequence[Partition]) -> Iterator["Readers"]:
-        """They must be given these partitions, and read each from its start."""
+    def readers(self, name: str | None, roots: Sequence[Expr], partitions: Sequence[Partition]) -> Iterator["Readers"]:
+        """They must be given these partitions, and read each from its start.
+
+        Under its `name`, a resumed run finds the lookups that were spilled. A pass that it would repeat has none.
+        """
         engine, readers = self.engine, Readers(self.engine, self.settled(roots))
         levels = lookups_by_level(roots, readers.known)
         for node in chain(*levels):
@@ -95,8 +99,7 @@ class Passes:
                 readers.kept[node] = self._with_ids(node, runs)
         tables, room = [node.table for node in chain(*levels) if node not in readers.kept], self.room
         # Spilled work depends on which keys were hot, so a resumed run with about the same room holds the same ones.
-        name += f" {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f}"
-        name += f" {hash(tuple(partition.first_row for partition in partitions))}"
+        name = f"{name or uuid.uuid4().hex} {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f}"
         sizes = engine.draft.spill_journal.decided(f"{name} hot", lambda: resident.hot_sizes(tables, room))
         try:
             for depth, level in enumerate(levels):
@@ -122,6 +125,7 @@ class Passes:
         for key, nodes in by_exchange.items():
             labels = {x: x.name if isinstance(x, Across) else x for x in nodes if not isinstance(x, Grouping)}
             if key not in self._results or not set(labels.values()) <= set(self._results[key].columns):
+                discard_all(self._results.pop(key).stored.parcels if key in self._results else ())
                 self._results[key] = self._exchanged(key, nodes)
             stored, columns = self._results[key]
             rows = {x if isinstance(x, Grouping) else x.grouping: -1 for x in nodes if isinstance(x, Grouping | Across)}
@@ -151,17 +155,16 @@ class Passes:
         if isinstance(first, Probe):
             work, rows = self._probed([x for x in nodes if isinstance(x, Probe)]), rows_of(first)
             stage, start, labels = "look up", 0, list[object](work.outputs)
-            name = f"{first.table.file} {[x.columns for x in work.outputs]} {len(self._results)}"
         else:
             grouping = first.grouping if isinstance(first, Across) else first
             assert isinstance(grouping, Grouping)
             work, rows = self._grouped(grouping, [x for x in nodes if isinstance(x, Across)]), grouping.parent
             stage, start = "group", engine.history_rows if grouping.regroups else 0
-            name = f"{grouping.name} {(labels := list[object](x.name for x in work.outputs))}"
+            labels = [x.name for x in work.outputs]
         roots = [*work.operands, apply(numbered, rows) if _number_bits(rows) else rows]
         tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.grouping_threads, 64 * engine.budget.capacity.batch_rows
         partitions = partitions_at(engine.dataset, self.edges(roots, tasks, most_rows, start))
-        with self.readers(name, roots, partitions) as readers:
+        with self.readers(None, roots, partitions) as readers:
             scans = [partial(_scan, readers.of(roots), roots, partition) for partition in partitions]
             return _Result(exchange(engine, stage, scans, work, _number_bits(rows), self.room), labels)
 

@@ -162,7 +162,7 @@ def _written(passes: Passes, outputs: Sequence[Feature], layout: Layout, sink: S
 def _counted(passes: Passes, rows: Rows, edges: list[int]) -> list[int]:
     """The output's rows from each partition."""
     partitions = partitions_at(passes.engine.dataset, edges)
-    with passes.readers("count", [rows], partitions) as readers, passes.engine.stage("count") as stage:
+    with passes.readers(None, [rows], partitions) as readers, passes.engine.stage("count") as stage:
         count = partial(_count, readers.of([rows]), rows, stage.advance)
         return stage.compute([stage.add(partial(count, partition)) for partition in partitions])
 
