@@ -98,7 +98,9 @@ class JoinExternal(Op):
 
     def _distinct(self, table: SideTable, used: list[Feature], context: Context) -> SideTable:
         names = dict.fromkeys([*(field.name for field, _ in used), *listed(self.asof_ext or self.asof)])
-        summary = Summary(context, f"{table.name} without repeats", table.rows, key_columns(list(map(table.column, names))), True)
+        summary = Summary(
+            context, f"{table.name} without repeats", table.rows, key_columns(list(map(table.column, names))), True
+        )
         return SideTable(table.name, summary.rows, dict(zip(names, summary.keys, strict=True)))
 
     def _by_key(self, table: SideTable, keys: Group, added: list[Feature], context: Context) -> Table | Unfitted:

@@ -76,6 +76,10 @@ def test_each_level_reads_each_column_once(one_job, device, monkeypatch):
     assert sum(values_read) == 3 * 500  # The second level takes the ids from what the first has kept.
     values_read.clear()
     one_job.fit(workflow.replace("Categorify%s", "Normalize, Normalize"), data)
+    assert sum(values_read) == 3 * 500  # or the values themselves
+    values_read.clear()
+    monkeypatch.setattr("etlcli.engine.passes._REMEMBERED_BATCHES", 0)
+    one_job.fit(workflow.replace("Categorify%s", "Normalize, Normalize"), data)
     assert sum(values_read) == 3 * (500 + 250)
 
 

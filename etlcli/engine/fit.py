@@ -92,7 +92,10 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
         for i, x in enumerate(request.inputs)
         if keep and request.keepable[i] and isinstance(rows_of(x), SourceRows)
     ]
-    with passes.readers(name, roots, partitions) as readers, engine.stage(name) as stage:
+    with (
+        passes.readers(name, roots, partitions, [requests[key].inputs[i] for key, i in keepable]) as readers,
+        engine.stage(name) as stage,
+    ):
         to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
         finishing = {}

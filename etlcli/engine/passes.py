@@ -3,23 +3,25 @@
 import math
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from etlcli.backends import keys
 from etlcli.backends.column import Array
+from etlcli.backends.columns import row_count
 from etlcli.engine import cold_keys, resident
 from etlcli.engine.cold_keys import Ask
 from etlcli.engine.engine import Engine
 from etlcli.engine.exchange import Limits, Ranges, Stored, exchange
 from etlcli.engine.partitions import Partition, partitions_at
-from etlcli.engine.reader import Cold, KeptIds, Reader, not_hot
+from etlcli.engine.reader import Cold, KeptIds, Reader, Runs, not_hot
 from etlcli.engine.works import HASHES, REPEAT_BITS, Grouped, Probed, numbered
 from etlcli.expr.analysis import codable, copies_in, input_names, lineage, lookups_by_level, rows_of
 from etlcli.expr.evaluate import uses_of
@@ -30,6 +32,8 @@ from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
 
 _GROUPING_ROW_BYTES = 80
 _SCAN_TASKS_PER_THREAD = 4
+_REMEMBERED_BATCHES = 12
+"""The most input that stays in memory for a later pass, so that large inputs do not take more."""
 
 
 class KeptRun(NamedTuple):
@@ -52,13 +56,17 @@ class Passes:
         self.engine = engine
         self.kept_bytes = 0
         self._kept: Mapping[tuple[Expr, str], list[KeptRun]] = {}
+        self._roots: list[Expr] = []
         self._wanted: list[Expr] = []
+        self._remembered: dict[str, Runs] = {}
         self._results: dict[object, _Result] = {}  # by a grouping's name, or by a table's file and positions
         self._held: dict[tuple[str, str], int] = {}  # the bytes of the tables' columns that stay in memory
 
     def expect(self, wanted: Iterable[Expr], kept: Mapping[tuple[Expr, str], list[KeptRun]], kept_bytes: int) -> None:
         """`wanted` is all that the job has yet to compute, and `kept` is by key and vocabulary file."""
-        self._wanted, self._kept, self.kept_bytes = list(walk(wanted)), kept, kept_bytes
+        self._roots, self._kept, self.kept_bytes = list(wanted), kept, kept_bytes
+        self._wanted, needed = list(walk(self._roots)), set(input_names(self._roots))
+        self._remembered = {name: runs for name, runs in self._remembered.items() if name in needed}
         names = {node.name for node in self._wanted if isinstance(node, Grouping)}
         for key in [key for key in self._results if key not in names]:
             discard_all(self._results.pop(key).stored.parcels)
@@ -75,7 +83,22 @@ class Passes:
     @property
     def room(self) -> int:
         held = self.kept_bytes + sum(self._held.values()) + sum(x.stored.held_bytes for x in self._results.values())
-        return max(self.engine.budget.shared_bytes - held, 0)
+        return max(self.engine.budget.shared_bytes - held - self._bytes_of(self._remembered), 0)
+
+    def _bytes_of(self, columns: Collection[str]) -> int:
+        return self.engine.row_bytes(columns) * self.engine.dataset.rows
+
+    def _worth_remembering(self, roots: Sequence[Expr], done: Collection[Expr], known: set[Expr]) -> dict[str, Runs]:
+        """The columns that this pass and a later one both read, as far as there is room."""
+        engine, own, chosen = self.engine, set(roots), dict[str, Runs]()
+        later = set(input_names((x for x in self._roots if x not in own), {*done, *known}))
+        room = min(
+            self.room // 2, _REMEMBERED_BATCHES * engine.workspace.batch_bytes - self._bytes_of(self._remembered)
+        )
+        for name in input_names(roots, known) if engine.runner.is_local else ():
+            if name in later and name not in self._remembered and self._bytes_of([name]) <= room:
+                chosen[name], room = [], room - self._bytes_of([name])
+        return chosen
 
     def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
         """Of partitions of the input's rows from `start` on."""
@@ -87,12 +110,15 @@ class Passes:
         return [start, *(edge for edge in edges[1:-1] if edge > start), edges[-1]]
 
     @contextmanager
-    def readers(self, name: str | None, roots: Sequence[Expr], partitions: Sequence[Partition]) -> Iterator["Readers"]:
+    def readers(
+        self, name: str | None, roots: Sequence[Expr], partitions: Sequence[Partition], done: Collection[Expr] = ()
+    ) -> Iterator["Readers"]:
         """They must be given these partitions, and read each from its start.
 
         Under its `name`, a resumed run finds the lookups that were spilled. A pass that it would repeat has none.
+        `done` are the nodes that later passes need not compute again.
         """
-        engine, readers = self.engine, Readers(self.engine, self.settled(roots))
+        engine, readers = self.engine, Readers(self.engine, self.settled(roots), dict(self._remembered))
         levels = lookups_by_level(roots, readers.known)
         for node in chain(*levels):
             if runs := self._kept.get((node.key, node.table.file)):
@@ -109,7 +135,13 @@ class Passes:
                     colds = [cold_keys.Cold(node.table, size) for node, size in zip(cold, hot, strict=True)]
                     answers = cold_keys.resolve(engine, f"{name} {depth}", colds, scan, partitions)
                     readers.cold |= {node: Cold(hot[i], answers, i) for i, node in enumerate(cold)}
+            readers.to_remember = self._worth_remembering(roots, done, readers.known)
+            self._remembered |= (filling := dict(readers.to_remember))
             yield readers
+            for column, runs_read in filling.items():
+                runs_read.sort(key=itemgetter(0))
+                if sum(row_count(run) for _, run in runs_read) < engine.dataset.rows:
+                    del self._remembered[column]
             discard(sorted({path for each in readers.cold.values() for path in each.answers.paths}))
         finally:
             engine.runner.in_each_process(partial(resident.forget, engine.workspace.spill))
@@ -164,7 +196,7 @@ class Passes:
         roots = [*work.operands, apply(numbered, rows) if _number_bits(rows) else rows]
         tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.grouping_threads, 64 * engine.budget.capacity.batch_rows
         partitions = partitions_at(engine.dataset, self.edges(roots, tasks, most_rows, start))
-        with self.readers(None, roots, partitions) as readers:
+        with self.readers(None, roots, partitions, nodes) as readers:
             scans = [partial(_scan, readers.of(roots), roots, partition) for partition in partitions]
             return _Result(exchange(engine, stage, scans, work, _number_bits(rows), self.room), labels)
 
@@ -199,6 +231,8 @@ class Passes:
 class Readers:
     engine: Engine
     stored: list[tuple[Stored, dict[Expr, int]]]
+    remembered: dict[str, Runs]
+    to_remember: dict[str, Runs] = field(default_factory=dict)
     kept: dict[Lookup, KeptIds] = field(default_factory=dict)
     cold: dict[Lookup, Cold] = field(default_factory=dict)
 
@@ -214,12 +248,17 @@ class Readers:
         batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known))
         cuts = _cuts(_marks(each for each, _ in stored), batch_rows, engine.workspace.batch_bytes)
         coded = set() if cuts else codable((Hash(root) if root in as_keys else root for root in roots), known)
+        remembered = {name: self.remembered[name] for name in columns if name in self.remembered}
+        columns = [name for name in columns if name not in remembered]
+        to_remember = {x: self.to_remember.pop(x) for x in columns if x in self.to_remember and x not in coded}
         # Groups may be few and far between, so their own cuts are all that they need.
-        reading = engine.reading(columns, coded, max(engine.dataset.rows, 1) if _are_of_groups(roots) else batch_rows)
+        reading = engine.reading(
+            columns, coded - remembered.keys(), max(engine.dataset.rows, 1) if _are_of_groups(roots) else batch_rows
+        )
         cold = {node: each for node, each in self.cold.items() if node in uses}
         uses.update(cold.keys())
         kept = {node: runs for node, runs in self.kept.items() if node in uses}
-        return Reader(engine.workspace, reading, uses, cuts, stored, kept, cold)
+        return Reader(engine.workspace, reading, uses, cuts, stored, kept, cold, remembered, to_remember)
 
 
 def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]:

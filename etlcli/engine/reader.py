@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 
 from etlcli.backends import columns, keys
 from etlcli.backends.column import Array, Batch, Column
@@ -25,6 +26,8 @@ NO_ID = -1
 
 KeptIds = Sequence[tuple[int, Array, Array]]
 """Runs of rows: the first one, each row's position, and the id of each position."""
+Runs = list[tuple[int, Column]]
+"""An input column's batches, each with its first row."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,17 @@ class Reader:
     stored: Sequence[tuple[Stored, Mapping[Expr, int]]]  # each with the nodes that its columns are
     kept: Mapping[Lookup, KeptIds]
     cold: Mapping[Lookup, Cold]
+    remembered: Mapping[str, Runs]  # by an earlier pass, in order, and so not read again
+    to_remember: Mapping[str, Runs]  # only in one process, where the client sees what is added
 
     def batches(self, partition: Partition) -> Iterator[Evaluation]:
         backend, tables = self.workspace.backend, _Tables(self.workspace, self.cold, partition.first_row)
         readers = [(stored.reader(self.workspace), nodes) for stored, nodes in self.stored]
         for start, batch in self._cut(self.reading.batches(self.workspace, partition)):
+            for name, earlier in self.to_remember.items():
+                earlier.append((start, batch.columns[name]))
+            for name, earlier in self.remembered.items():
+                batch.columns[name] = self._recalled(earlier, start, start + batch.rows)
             known: dict[Expr, Column] = {}
             for node, runs in self.kept.items():
                 known[node] = self._gathered(runs, start, start + batch.rows)
@@ -65,6 +74,11 @@ class Reader:
             for start, end in pairwise([0, *(cut - first for cut in inner), batch.rows]):
                 parts = {name: columns.between(column, start, end) for name, column in batch.columns.items()}
                 yield first + start, Batch(end - start, parts)
+
+    def _recalled(self, runs: Runs, start: int, end: int) -> Column:
+        overlapping = runs[bisect_right(runs, start, key=itemgetter(0)) - 1 : bisect_left(runs, end, key=itemgetter(0))]
+        parts = [columns.between(x, max(start - at, 0), min(end - at, columns.row_count(x))) for at, x in overlapping]
+        return columns.concatenate(self.workspace.backend, parts)
 
     def _gathered(self, runs: KeptIds, start: int, end: int) -> Column:
         backend = self.workspace.backend
