@@ -21,7 +21,6 @@ class Tag(StrEnum):
     ITEM = "item"
     LIST = "list"
     TARGET = "target"
-    USER = "user"
 
 
 _COMPOUND_TAGS = {"user_id", "item_id", "session_id", "text_tokenized"}

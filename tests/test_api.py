@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -115,6 +116,7 @@ def test_paths_give_files_or_any_frame(one_job, tmp_path, device):
         transformed.to_arrow,
         transformed.to_pandas,
         transformed.to_dask,
+        *[transformed.to_polars] * bool(find_spec("polars")),
         *[transformed.to_cudf] * (device == "gpu"),
     ):
         assert as_dict(collect()) == twice

@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 from helpers import Job, Output, Refused, contents, etl, free_port, memory_for, one_node, wait_for
 
+from etlcli import Workflow
 from etlcli.cli.commands import etl as command
 from etlcli.io import targets
 from etlcli.store import files
@@ -241,3 +242,16 @@ def test_the_server_stops_in_the_middle_of_a_write(minio, tmp_path, monkeypatch)
     assert contents(store.get("out")) == old
     etl(*arguments, "--resume")
     assert np.array_equal(Output(store.get("out")).table["x"], values) and len(uploads) == 3
+
+
+def test_side_tables_and_groups_on_a_store(store):
+    workflow = one_node("JoinExternal: {df_ext: t, on: x}, Groupby: {groupby_cols: v}", None, {"t": "t.parquet"})
+    store.put("t.parquet", {"x": [1, 2, 3], "v": ["p", "q", "p"]})
+    store.fs.pipe(f"{store.root}/w.yaml", workflow.encode())
+    source, spill = store.put("in.parquet", [3, 2, 1]), ["--spill-dir", f"{store.root}/spill"]
+    with memory_for(keys=1):
+        etl("run", f"{store.root}/w.yaml", source, "-o", f"{store.root}/out", *spill, *store.job.flags)
+    expected = {"v": ["p", "q"], "x_list": [[3, 1], [2]]}
+    assert Output(store.get("out")).data == expected
+    Workflow.load(f"{store.root}/out").save(f"{store.root}/copy")
+    assert Workflow.load(f"{store.root}/copy").transform(pa.table({"x": [3, 2, 1]})).to_pydict() == expected

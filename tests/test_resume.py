@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from click.testing import CliRunner
-from helpers import Job, Output, Refused, contents, etl, etl_process, one_node, wait_for
+from helpers import Job, Output, Refused, contents, etl, etl_process, memory_for, one_node, wait_for
 
 from etlcli.backends import load_backend
 from etlcli.cli.commands import etl as command
@@ -142,3 +142,34 @@ def test_a_killed_process_resumes(tmp_path):
     assert "Resuming" in etl(*case.arguments("--resume")).stderr
     assert Output(case.out).table == case.job.run(WORKFLOW, *case.inputs).table
     assert not list((tmp_path / "spill").iterdir())
+
+
+ACROSS_ROWS = """
+tables: {t: %s}
+nodes:
+  ids: {columns: [k2], ops: [Categorify]}
+  rest: {exclude: [k2], ops: [JoinExternal: {df_ext: t, on: k1}]}
+  groups: {from: [ids, rest], ops: [Groupby: {groupby_cols: k1, aggs: {k2: list, v: sum, w: first}}, Filter: {where: k1 > 0}]}
+  rates: {from: [groups], columns: [w_first], ops: [TargetEncoding: {target: v_sum}]}
+output: [groups, rates]
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--files", 2]], ids=str)
+def test_groups_and_tables_resume_after_any_step_even_with_their_spill_left_behind(tmp_path, flags):
+    case = Case(tmp_path, rows=4)
+    workflow = ACROSS_ROWS % case.job.file({"k1": [1, 2, 3], "w": [7, 7, 8]})
+    case.workflow, clean, remove = case.job.text(workflow, ".yaml"), case.job.run(workflow, *case.inputs), files.remove
+    with memory_for(keys=6):
+        for step in itertools.count(0, 5):
+            with pytest.MonkeyPatch.context() as patch:
+                full_disk_after(patch, step)
+                patch.setattr(
+                    files, "remove", lambda folder, names=None: names is None or remove(folder, names)
+                )  # as a kill
+                if case.fail("--workers", 1, *flags).exit_code == 0:
+                    break
+            etl(*case.arguments("--resume", "--workers", 1, *flags))
+            assert (Output(case.out).table, Output(case.out).schema) == (clean.table, clean.schema)
+            shutil.rmtree(case.out)
+    assert step > 40

@@ -62,7 +62,8 @@ class Work(Protocol):
 
     def results(self, workspace: Workspace, delivery: Delivery, shard: int) -> Iterator[Block]: ...
 
-    def of_no_rows(self, workspace: Workspace, block: Block) -> Block: ...
+    def of_no_rows(self, workspace: Workspace, block: Block) -> Block:
+        """Shows the results' types, which a reader needs even if there are none."""
 
 
 class Limits(NamedTuple):

@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -17,15 +17,15 @@ from etlcli.backends import keys
 from etlcli.backends.column import Array
 from etlcli.backends.columns import row_count
 from etlcli.engine import cold_keys, resident
+from etlcli.engine.batching import Readers, are_of_groups, cuts_at, marks_of
 from etlcli.engine.cold_keys import Ask
 from etlcli.engine.engine import Engine
 from etlcli.engine.exchange import Limits, Ranges, Stored, exchange
 from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs, not_hot
 from etlcli.engine.works import HASHES, REPEAT_BITS, Grouped, Probed, numbered
-from etlcli.expr.analysis import codable, copies_in, input_names, lineage, lookups_by_level, rows_of
-from etlcli.expr.evaluate import uses_of
-from etlcli.expr.nodes import Across, Apply, Expr, Grouping, Hash, Lookup, Probe, Rows, Unfitted, Whole, apply, walk
+from etlcli.expr.analysis import copies_in, input_names, lookups_by_level, rows_of
+from etlcli.expr.nodes import Across, Expr, Grouping, Lookup, Probe, Rows, Unfitted, Whole, apply, walk
 from etlcli.progress import Advance
 from etlcli.store.parcels import Block, discard_all
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
@@ -103,16 +103,16 @@ class Passes:
     def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
         """Of partitions of the input's rows from `start` on."""
         edges = self.engine.edges(tasks, most_rows)
-        if _are_of_groups(roots):
-            marks = _marks(stored for stored, _ in self.settled(roots))
+        if are_of_groups(roots):
+            marks = marks_of(stored for stored, _ in self.settled(roots))
             rows = min(max(int(sum(mark[1] for mark in marks)) // tasks + 1, self.engine.least_task_rows), most_rows)
-            edges = [0, *_cuts(marks, rows, 16 * self.engine.workspace.batch_bytes), edges[-1]]
+            edges = [0, *cuts_at(marks, rows, 16 * self.engine.workspace.batch_bytes), edges[-1]]
         return [start, *(edge for edge in edges[1:-1] if edge > start), edges[-1]]
 
     @contextmanager
     def readers(
         self, name: str | None, roots: Sequence[Expr], partitions: Sequence[Partition], done: Collection[Expr] = ()
-    ) -> Iterator["Readers"]:
+    ) -> Iterator[Readers]:
         """They must be given these partitions, and read each from its start.
 
         Under its `name`, a resumed run finds the lookups that were spilled. A pass that it would repeat has none.
@@ -227,70 +227,8 @@ class Passes:
             return [(run.first_row, run.positions, ids(run.ranks)) for run in runs]
 
 
-@dataclass
-class Readers:
-    engine: Engine
-    stored: list[tuple[Stored, dict[Expr, int]]]
-    remembered: dict[str, Runs]
-    to_remember: dict[str, Runs] = field(default_factory=dict)
-    kept: dict[Lookup, KeptIds] = field(default_factory=dict)
-    cold: dict[Lookup, Cold] = field(default_factory=dict)
-
-    @property
-    def known(self) -> set[Expr]:
-        return {*self.kept, *(node for _, nodes in self.stored for node in nodes)}
-
-    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = ()) -> Reader:
-        """`counted` are the roots that only go into hash tables, so that their strings may stay dictionary codes."""
-        engine, known, as_keys = self.engine, self.known, set(counted)
-        uses, columns = uses_of(roots, known), input_names(roots, known)
-        stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
-        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known))
-        cuts = _cuts(_marks(each for each, _ in stored), batch_rows, engine.workspace.batch_bytes)
-        coded = set() if cuts else codable((Hash(root) if root in as_keys else root for root in roots), known)
-        remembered = {name: self.remembered[name] for name in columns if name in self.remembered}
-        columns = [name for name in columns if name not in remembered]
-        to_remember = {x: self.to_remember.pop(x) for x in columns if x in self.to_remember and x not in coded}
-        # Groups may be few and far between, so their own cuts are all that they need.
-        reading = engine.reading(
-            columns, coded - remembered.keys(), max(engine.dataset.rows, 1) if _are_of_groups(roots) else batch_rows
-        )
-        cold = {node: each for node, each in self.cold.items() if node in uses}
-        uses.update(cold.keys())
-        kept = {node: runs for node, runs in self.kept.items() if node in uses}
-        return Reader(engine.workspace, reading, uses, cuts, stored, kept, cold, remembered, to_remember)
-
-
-def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]:
-    """The bytes that a row gains beyond the width of its inputs, and how many rows it can become."""
-    nodes = list(walk(roots, set(known)))
-    gained = sum(node.width for node in nodes if isinstance(node, Apply))
-    for node in (node for node in nodes if isinstance(node, Probe)):
-        gained += sum(map(node.table.bytes_of, node.columns)) // max(node.table.rows, 1)
-    return gained, max((copies_in(rows_of(root)) for root in roots), default=1)
-
-
 def _number_bits(rows: Rows) -> int:
     return REPEAT_BITS if copies_in(rows) > 1 else 0
-
-
-def _are_of_groups(roots: Sequence[Expr]) -> bool:
-    return all(any(isinstance(x, Grouping) and not x.partial for x in lineage(rows_of(root))) for root in roots)
-
-
-def _marks(results: Iterable[Stored]) -> list[tuple[int, float, float]]:
-    results = list(results)
-    return sorted((row, rows / len(results), size) for stored in results for row, rows, size in stored.marks())
-
-
-def _cuts(marks: Sequence[tuple[int, float, float]], most_rows: int, most_bytes: int) -> list[int]:
-    cuts, rows, size = list[int](), 0.0, 0.0
-    for row, more_rows, more_bytes in marks:
-        if rows and (rows + more_rows > most_rows or size + more_bytes > most_bytes) and row > (cuts or [0])[-1]:
-            cuts.append(row)
-            rows = size = 0
-        rows, size = rows + more_rows, size + more_bytes
-    return cuts
 
 
 def _scan(

@@ -13,10 +13,11 @@ import pyarrow as pa
 from etlcli import dtypes
 from etlcli.backends.column import Batch, Column
 from etlcli.engine import shuffle
+from etlcli.engine.batching import growth
 from etlcli.engine.engine import Engine
 from etlcli.engine.layout import Layout, choose_layout, read_edges, task_edges
 from etlcli.engine.partitions import Partition, partitions_at
-from etlcli.engine.passes import Passes, growth
+from etlcli.engine.passes import Passes
 from etlcli.engine.reader import Reader
 from etlcli.errors import EtlError
 from etlcli.expr.analysis import input_names, rows_of

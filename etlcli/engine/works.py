@@ -61,10 +61,12 @@ class Grouped:
 
     def results(self, workspace: Workspace, delivery: Delivery, shard: int) -> Iterator[Block]:
         for block in in_memory_sizes(workspace, delivery, self.ranges, shard, self.keys, self.limits):
-            yield self.of_no_rows(workspace, block)
+            yield self._computed(workspace, block)
 
     def of_no_rows(self, workspace: Workspace, block: Block) -> Block:
-        """Or of any rows that hold their groups whole."""
+        return self._computed(workspace, block)
+
+    def _computed(self, workspace: Workspace, block: Block) -> Block:
         numbers, grouping = Expr(), self.grouping
         known = dict(zip([*self.operands, numbers], block, strict=True))
         known[grouping.parent] = Column(block[-1].array >> self.number_bits) if self.number_bits else block[-1]

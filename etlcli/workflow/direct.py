@@ -13,7 +13,7 @@ from etlcli.backends.column import Batch
 from etlcli.backends.columns import row_count
 from etlcli.backends.files import HeldRows
 from etlcli.engine import resident
-from etlcli.engine.passes import growth
+from etlcli.engine.batching import growth
 from etlcli.engine.transform import output_column
 from etlcli.errors import EtlError, RowError
 from etlcli.expr.analysis import global_groupings, rows_of, uses_position
