@@ -58,7 +58,9 @@ def test_learnt_edges_lie_between_values(job):
     assert job.run(one_node("Bucketize: {quantiles: 2}"), [2**60, 2**60 + 1])["x"] == [0, 1]
 
 
-@pytest.mark.parametrize("edges", [[0], [0, 5], [-1.5, 0.5, 1, 2, 3, 7.25, 2**53 + 1]], ids=str)
+@pytest.mark.parametrize(
+    "edges", [[0], [0, 5], [x / 4 for x in range(-20, 50)], [-1.5, 0.5, 1, 2, 3, 7.25, 2**53 + 1]], ids=str
+)
 def test_given_edges(job, edges):
     values = [*range(-3, 9), 2**53, 2**53 + 1]
     output = job.run(one_node(f"Bucketize: {{boundaries: {{x: {edges}}}}}"), [*values, None])

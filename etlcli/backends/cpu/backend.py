@@ -62,10 +62,11 @@ class CpuBackend(Backend):
         return logs
 
     def fill(self, values: Array, valid: Array, filler: float) -> Array:
-        if values.dtype.kind not in "iu":
-            return super().fill(values, valid, filler)
-        # np.where branches on every row, and nulls are unpredictable.
-        return (values ^ filler) * valid ^ filler if filler else values * valid
+        if values.dtype.kind in "iu" and not filler:
+            return values * valid
+        filled = np.empty_like(values)
+        kernels.fill(filled, values, valid, np.full(1, filler, values.dtype))
+        return filled
 
     def runs(self, offsets: Array, firsts: Array, step: int) -> Array:
         filled = np.empty(offsets[-1], np.int64)

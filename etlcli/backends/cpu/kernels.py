@@ -74,6 +74,15 @@ def raise_at(highest: Array, positions: Array, words: Array, valid: Array) -> No
 
 
 @_kernel
+def fill(filled: Array, values: Array, valid: Array, filler: Array) -> None:
+    """np.where branches on every row, and nulls are unpredictable."""
+    otherwise = filler[0]
+    for i in range(len(filled)):
+        value = values[i]
+        filled[i] = value if valid[i] else otherwise
+
+
+@_kernel
 def fill_runs(filled: Array, offsets: Array, firsts: Array, step: int) -> None:
     for run in range(len(firsts)):
         start = offsets[run]

@@ -117,11 +117,14 @@ def ranks(backend: Backend, x: Column, edges: Array) -> Column:
 @register_jitable
 def _rank(i: int, counts: Array, values: Array, edges: Array) -> None:
     low, size, value = 0, len(edges), values[i]
-    while size > 1:  # The same number of steps for every value, and no branch on it.
+    while size > 16:
         half = size >> 1
         low += half * (edges[np.uint64(low + half - 1)] <= value)
         size -= half
-    counts[i] = low + (size > 0 and edges[np.uint64(low)] <= value)
+    count = low
+    for j in range(low, low + size):  # A few are counted faster than searched, with no branch to mispredict.
+        count += edges[np.uint64(j)] <= value
+    counts[i] = count
 
 
 def hash_of_hashes(backend: Backend, *hashes: Column) -> Column:

@@ -115,18 +115,21 @@ def _length(i: int, lengths: Array, offsets: Array, data: Array) -> None:
 def sliced(backend: Backend, x: Column, start: Column, end: Column) -> Column:
     """As Python's `x[start:end]`."""
     offsets, data, _ = _bytes(backend, x)
-    starts, lengths = python_slice(backend, length(backend, x).array, start.array, end.array)
+    if (start.array < 0).any() or (end.array < 0).any():
+        starts, lengths = python_slice(backend, length(backend, x).array, start.array, end.array)
+    else:  # Counting from the front stops at the end by itself.
+        starts, lengths = start.array.copy(), end.array - start.array
     backend.kernels.each(_to_bytes, len(starts), starts, lengths, offsets, data)
     return Column(keys.spans(backend, data, starts, lengths), _valid(x, start, end))
 
 
 @register_jitable
 def _skip(data: Array, at: int, end: int, characters: int) -> int:
-    for _ in range(characters):
-        at += 1
+    while characters > 0 and at < end:
+        at, characters = at + 1, characters - 1
         while at < end and (data[uint64(at)] & 0xC0) == 0x80:
             at += 1
-    return min(at, end)
+    return at
 
 
 @register_jitable
