@@ -31,7 +31,7 @@ on_cpu.each = recorded
 table = pa.table(
     {"k": [1, 2], "s": ["a", "b"], "x": [0.5, 1], "t": pa.array([0, 1], pa.timestamp("s")), "l": [[1], [2]]}
 )
-text = "s < 'b' and s like 'a%' and s like '%a%' and len(string_split(left(s, 1) || k, 'a')) > if(k > 1, 0, 1)"
+text = "s < 'b' and s like 'a%' and s like '%a%' and len(string_split(left(s, -1) || k, 'a')) > if(k > 1, 0, 1)"
 for node in [
     ["s"] >> ops.Compute(f"{text} and month(t + interval 1 month) > 0 and try(strptime(s, '%Y')) is null"),
     [["k", "s"]] >> ops.TargetEncoding("x") >> ops.Bucketize([0]),

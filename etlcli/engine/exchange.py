@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from itertools import chain, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from etlcli.backends import columns, ordering
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
 from etlcli.engine.engine import Engine
+from etlcli.engine.partitions import even_edges
 from etlcli.errors import EtlError
 from etlcli.progress import Advance, advance_by
 from etlcli.store.parcels import Block, Delivery, Parcel, between, coalesced, discard_all, joined, packing, rows_in
@@ -25,6 +27,7 @@ from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size
 from etlcli.store.workspace import Workspace
 
 _WORTH_SENDING_ROWS = 1 << 16
+_TASKS_PER_THREAD = 4
 _MARKS_PER_CHUNK = 32
 _ALWAYS_AFFORDABLE_BYTES = 16 << 20
 
@@ -160,31 +163,35 @@ def exchange(engine: Engine, name: str, scans: Sequence[Scan], work: Work, numbe
     """A row's number is its input row, shifted up by `number_bits`. `room` is the memory that rows may be held in."""
     workspace, room = engine.workspace, room // 3 if engine.runner.is_local else 0
     numbers = Ranges(0, engine.dataset.rows << number_bits, min(work.ranges.parts, MOST_SHARDS_AT_ONCE))
+    tasks = _TASKS_PER_THREAD * engine.grouping_threads
     with engine.stage(name, threads=engine.grouping_threads) as stage:
         half = partial(advance_by, stage.advance, 0.5)
         sends = [stage.add(partial(_send, workspace, scan, work, room // len(scans), half)) for scan in scans]
         sent, layouts, dropped = zip(*stage.compute(sends), strict=True)
+        shares = _shared_out(work.ranges.parts, tasks)
         step = partial(advance_by, stage.advance, engine.dataset.rows / 4 / work.ranges.parts)
         works = [
-            stage.add(partial(_work, workspace, sent, work, shard, numbers, room // work.ranges.parts, step))
-            for shard in range(work.ranges.parts)
+            stage.add(partial(_work, workspace, sent, work, numbers, room // len(shares), step, own)) for own in shares
         ]
         *results, layout = stage.compute([*works, stage.add(partial(_layouts, workspace, work, max(layouts, key=len)))])
         discard_all(sent)
         del sent
-        limits, step = (
-            Limits.of(engine, name, 32),
-            partial(advance_by, stage.advance, engine.dataset.rows / 4 / numbers.parts),
-        )
-        total, batch_rows = sum(parcel.held_bytes for parcel in results), engine.budget.capacity.batch_rows
+        shares = _shared_out(numbers.parts, tasks)
+        step = partial(advance_by, stage.advance, engine.dataset.rows / 4 / numbers.parts)
         # What was held can be held again, wherever it has gathered.
-        room = total if total and not any(parcel.paths for parcel in results) else room // numbers.parts
-        settle = partial(_settle, workspace, results, numbers, limits, number_bits, 2 * room, batch_rows, step)
-        settled = stage.compute([stage.add(partial(settle, shard)) for shard in range(numbers.parts)])
+        room = room // len(shares) if any(parcel.paths for parcel in results) else 2 * room
+        limits, batch_rows = Limits.of(engine, name, 32), engine.budget.capacity.batch_rows
+        settle = partial(_settle, workspace, results, numbers, limits, number_bits, room, batch_rows, step)
+        settled = stage.compute([stage.add(partial(settle, i, own)) for i, own in enumerate(shares)])
     discard_all(results)
     for note, count in sum(dropped, Counter[str]()).items():
         engine.runner.progress.warn(note.replace("{count}", f"{count:,}"))
     return Stored(layout, [chunk for _, chunks in settled for chunk in chunks], [parcel for parcel, _ in settled])
+
+
+def _shared_out(shards: int, tasks: int) -> list[range]:
+    """Each task opens every parcel, so there are few."""
+    return [range(start, end) for start, end in pairwise(even_edges(0, shards, min(tasks, shards)))]
 
 
 def _no_rows(backend: Backend, layouts: Sequence[pa.DataType]) -> Block:
@@ -216,13 +223,21 @@ def _numbers(backend: Backend, block: Block) -> Array:
 
 
 def _work(
-    workspace: Workspace, sent: Sequence[Parcel], work: Work, shard: int, numbers: Ranges, room: int, advance: Advance
+    workspace: Workspace,
+    sent: Sequence[Parcel],
+    work: Work,
+    numbers: Ranges,
+    room: int,
+    advance: Advance,
+    shards: range,
 ) -> Parcel:
+    delivery = Delivery(workspace, sent)
     with packing(workspace, room) as packer:
-        for block in work.results(workspace, Delivery(workspace, sent), shard):
-            packer.add(block, numbers.shards(block[-1].array))
-            advance(0)
-    advance(1)
+        for shard in shards:
+            for block in work.results(workspace, delivery, shard):
+                packer.add(block, numbers.shards(block[-1].array))
+                del block  # before the next is made
+            advance(1)
     return packer.parcel
 
 
@@ -235,11 +250,13 @@ def _settle(
     room: int,
     batch_rows: int,
     advance: Advance,
-    shard: int,
+    number: int,
+    shards: range,
 ) -> tuple[Parcel, list[Chunk]]:
-    backend, chunks = workspace.backend, list[Chunk]()
+    backend, delivery, chunks = workspace.backend, Delivery(workspace, results), list[Chunk]()
+    blocks = chain.from_iterable(in_memory_sizes(workspace, delivery, numbers, x, _numbers, limits) for x in shards)
     with packing(workspace, room) as packer:
-        for block in in_memory_sizes(workspace, Delivery(workspace, results), numbers, shard, _numbers, limits):
+        for block in blocks:
             rows, order = rows_in(block), _order_of(backend, block[-1].array)
             block[-1] = Column(block[-1].array >> number_bits) if number_bits else block[-1]
             step = max(min(batch_rows, rows * workspace.batch_bytes // 2 // columns.size_of(block)), 1)
@@ -251,8 +268,10 @@ def _settle(
                 own, size = part[-1].array, Size(rows_in(part), columns.size_of(part))
                 marks = own[:: max(size.rows // _MARKS_PER_CHUNK, 1)].tolist()
                 packer.add(part, len(chunks))
-                chunks.append(Chunk(marks, int(own[-1]), size, shard, len(chunks)))
-    advance(1)
+                chunks.append(Chunk(marks, int(own[-1]), size, number, len(chunks)))
+            del block, order, part, own  # before the next is read
+            advance(0)
+    advance(len(shards))
     return packer.parcel, chunks
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -60,8 +60,8 @@ class Grouped:
         return (hashes >> np.uint64(2)).view(np.int64)
 
     def results(self, workspace: Workspace, delivery: Delivery, shard: int) -> Iterator[Block]:
-        for block in in_memory_sizes(workspace, delivery, self.ranges, shard, self.keys, self.limits):
-            yield self._computed(workspace, block)
+        blocks = in_memory_sizes(workspace, delivery, self.ranges, shard, self.keys, self.limits)
+        return map(partial(self._computed, workspace), blocks)
 
     def of_no_rows(self, workspace: Workspace, block: Block) -> Block:
         return self._computed(workspace, block)

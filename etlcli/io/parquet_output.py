@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -63,6 +63,9 @@ class Sink:
     options: OutputOptions
     batch_rows: int
     rows_vary: bool  # whether they are other than the input's
+    _encoded: dict[pa.Schema, pa.Schema] = field(
+        default_factory=dict
+    )  # a cache: a process samples only its first files
 
     def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> list[str]:
         """Deal the rows out to consecutive parts. Returns the names of the files."""
@@ -86,7 +89,9 @@ class Sink:
     def _write_file(self, name: str, schema: pa.Schema, batches: Iterable[Batch]) -> str:
         encoding, batches = Encoding(self.options.codec, self.options.row_group_rows), iter(batches)
         if (first := next(batches, None)) is not None:
-            schema, batches = with_encodings(self.workspace.backend, schema, first), _after(first, batches)
+            if schema not in self._encoded:
+                self._encoded[schema] = with_encodings(self.workspace.backend, schema, first)
+            schema, batches = self._encoded[schema], _after(first, batches)
             del first
         self.workspace.write(f"{self.folder}/{name}", schema, batches, encoding)
         return name

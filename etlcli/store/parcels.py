@@ -91,7 +91,13 @@ class Delivery:
 
     def __init__(self, workspace: Workspace, parcels: Sequence[Parcel]) -> None:
         self._workspace = workspace
-        self._parts = [(parcel.held, SpillReader(parcel.paths)) for parcel in parcels]
+        # Files that follow one another share a reader, which joins their small pieces before they go to the device.
+        runs: list[tuple[dict[int, list[Block]], list[str]]] = []
+        for parcel in parcels:
+            if parcel.held or not runs:
+                runs.append((parcel.held, []))
+            runs[-1][1].extend(parcel.paths)
+        self._parts = [(held, SpillReader(paths)) for held, paths in runs]
 
     def shards(self) -> list[int]:
         """Those that have rows."""

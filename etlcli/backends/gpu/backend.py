@@ -22,7 +22,6 @@ from etlcli.backends.gpu.cudf_columns import STREAM, from_cudf, from_cudf_series
 
 _CONTEXT_BYTES = 800 << 20
 """What CUDA itself and the loaded kernels take."""
-GROUPING_THREADS = 1
 _LARGE_ROW_GROUP = 1 << 20
 
 
@@ -50,7 +49,7 @@ class GpuBackend(Backend):
             allocator = rmm.mr.LimitingResourceAdaptor(self._pool, max(free, 0))
         rmm.mr.set_current_device_resource(allocator)
         identity = f"{socket.gethostname()} {cp.cuda.Device().pci_bus_id}"
-        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, 128 << 20, GROUPING_THREADS, free, identity)
+        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, 128 << 20, 2, free, identity)
 
     @contextmanager
     def task_scope(self) -> Iterator[None]:
