@@ -23,7 +23,9 @@ def fingerprint(output, exact_keys):
     table = f"'{output}/part*.parquet'"
     with duckdb.connect() as db:
         db.execute("set enable_progress_bar = false")
-        groups = db.sql(f"select {', '.join(sums)} from {table} group by {row} % 262144 order by 1").fetchnumpy()
+        groups = db.sql(
+            f"select {', '.join(sums)} from {table} group by {row} % 262144 order by {row} % 262144"
+        ).fetchnumpy()
         largest = db.sql(f"select {', '.join(f'max({key})' for key in KEYS)} from {table}").fetchall()
     return np.array(list(groups.values())), largest
 
