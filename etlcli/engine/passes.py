@@ -32,7 +32,7 @@ from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
 
 _GROUPING_ROW_BYTES = 80
 _SCAN_TASKS_PER_THREAD = 4
-_REMEMBERED_BATCHES = 12
+_REMEMBERED_BATCHES = 7
 """The most input that stays in memory for a later pass, so that large inputs do not take more."""
 
 
@@ -89,16 +89,13 @@ class Passes:
         return self.engine.row_bytes(columns) * self.engine.dataset.rows
 
     def _worth_remembering(self, roots: Sequence[Expr], done: Collection[Expr], known: set[Expr]) -> dict[str, Runs]:
-        """The columns that this pass and a later one both read, as far as there is room."""
-        engine, own, chosen = self.engine, set(roots), dict[str, Runs]()
-        later = set(input_names((x for x in self._roots if x not in own), {*done, *known}))
-        room = min(
-            self.room // 2, _REMEMBERED_BATCHES * engine.workspace.batch_bytes - self._bytes_of(self._remembered)
-        )
-        for name in input_names(roots, known) if engine.runner.is_local else ():
-            if name in later and name not in self._remembered and self._bytes_of([name]) <= room:
-                chosen[name], room = [], room - self._bytes_of([name])
-        return chosen
+        """The columns that this pass and a later one both read, if all fit. A few of many would save little."""
+        engine, own = self.engine, set(roots)
+        later = set(input_names((x for x in self._roots if x not in own), {*done, *known})) - self._remembered.keys()
+        names = [name for name in input_names(roots, known) if name in later]
+        most = _REMEMBERED_BATCHES * engine.workspace.batch_bytes - self._bytes_of(self._remembered)
+        fits = engine.runner.is_local and self._bytes_of(names) <= min(self.room // 2, most)
+        return {name: [] for name in names} if fits else {}
 
     def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
         """Of partitions of the input's rows from `start` on."""
