@@ -25,9 +25,9 @@ class Readers:
     def known(self) -> set[Expr]:
         return {*self.kept, *(node for _, nodes in self.stored for node in nodes)}
 
-    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = ()) -> Reader:
-        """`counted` are the roots that only go into hash tables, so that their strings may stay dictionary codes."""
-        engine, known, as_keys = self.engine, self.known, set(counted)
+    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = (), probed: Sequence[Expr] = ()) -> Reader:
+        """Roots that are only `counted` in hash tables, or `probed` for in them, may stay dictionary codes."""
+        engine, known, as_keys = self.engine, self.known, {*counted, *probed}
         uses, columns = uses_of(roots, known), input_names(roots, known)
         stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
         batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known))

@@ -18,6 +18,8 @@ _WORKER_SHARE = 0.75
 _SHARED_SHARE = 0.35
 _COMFORTABLE_TASK_BYTES = 96 << 20
 _SMALLEST_TASK_BYTES = 16 << 20
+_WRITER_BYTES_PER_COLUMN = 20 << 10
+"""The footer and buffers of a file that is being written."""
 
 
 class Process(NamedTuple):
@@ -62,15 +64,16 @@ class Budget:
         return self.task_bytes - self.table_bytes
 
 
-def share_out(processes: list[Process], threads: int | None, reader_bytes: int) -> Budget:
+def share_out(processes: list[Process], threads: int | None, reader_bytes: int, columns: int = 0) -> Budget:
     """Tasks can run anywhere, so the smallest process decides. `reader_bytes` is what an open file holds."""
     sharers = Counter(process.capacity.identity for process in processes)
     budgets = [_budget(process, sharers[process.capacity.identity], threads, reader_bytes) for process in processes]
+    writing = max(budget.threads for budget in budgets) * columns * _WRITER_BYTES_PER_COLUMN
     return Budget(
         budgets[0].capacity,
         sum(budget.threads for budget in budgets),
         min(budget.task_bytes for budget in budgets),
-        min(budget.shared_bytes for budget in budgets),
+        max(min(budget.shared_bytes for budget in budgets) - writing, 0),
         min(budget.most_bytes for budget in budgets),
     )
 

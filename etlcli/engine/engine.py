@@ -35,7 +35,7 @@ class Engine:
         self._widths, reader_bytes = runner.in_one_process(
             partial(_reading_cost, _samples(dataset), dataset.schema(list(dataset.types)), draft.spill)
         )
-        self.budget = share_out(processes, settings.workers, reader_bytes)
+        self.budget = share_out(processes, settings.workers, reader_bytes, len(dataset.types))
         self.threads = self.budget.threads
         least = max(self.budget.capacity.least_task_bytes // max(self.row_bytes(self._widths), 1), _SMALLEST_TASK_ROWS)
         few = self.budget.capacity.grouping_threads

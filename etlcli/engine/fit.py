@@ -173,6 +173,7 @@ def _fold(
         for key, request in requests.items():
             positions = {i: whole[at : at + rows] for i, whole in kept[key].items()}
             accumulators[key].add(list(map(evaluation.column, request.inputs)), positions)
+        del evaluation  # before the next is read
         for key in _too_large(accumulators, workspace.table_bytes):
             accumulators[key].spill()
             kept[key].clear()

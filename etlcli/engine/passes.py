@@ -128,7 +128,7 @@ class Passes:
             for depth, level in enumerate(levels):
                 if cold := [x for x in level if x not in readers.kept and sizes[x.table.file] < x.table.size]:
                     hot = [sizes[node.table.file] for node in cold]
-                    scan = partial(_ask, readers.of([x.key for x in cold], [x.key for x in cold]), cold, hot)
+                    scan = partial(_ask, readers.of(asked := [x.key for x in cold], probed=asked), cold, hot)
                     colds = [cold_keys.Cold(node.table, size) for node, size in zip(cold, hot, strict=True)]
                     answers = cold_keys.resolve(engine, f"{name} {depth}", colds, scan, partitions)
                     readers.cold |= {node: Cold(hot[i], answers, i) for i, node in enumerate(cold)}
@@ -245,3 +245,4 @@ def _ask(
             _, rows = not_hot(reader.workspace, node, key := evaluation.column(node.key), hot_size)
             ask(number, keys.take(reader.workspace.backend, key.values, rows))
         advance(evaluation.batch.rows)
+        del evaluation  # before the next is read

@@ -67,6 +67,7 @@ class Reader:
             for node in self.cold:  # Every batch must take its answers, whether or not it comes to need them.
                 evaluation.column(node)
             yield evaluation
+            del evaluation, batch, known  # before the next is read
 
     def _cut(self, batches: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
         for first, batch in batches:

@@ -101,6 +101,7 @@ class _Transformer:
             del evaluation
             self.advance(rows)
             yield block
+            del block
 
 
 def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions) -> Written:

@@ -50,8 +50,10 @@ class Tables(Protocol):
 
 def uses_of(roots: Iterable[Expr], known: Container[Expr] = ()) -> Counter[Expr]:
     """How often each node will be asked for, so that it can be dropped after the last time."""
-    roots = list(roots)
-    return Counter([*roots, *(operand for node in walk(roots, known) for operand in node.operands)])
+    nodes = list(walk(roots := list(roots), known))
+    uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
+    uses.subtract(node.shown for node in nodes if isinstance(node, Check))  # An error can compute it again.
+    return uses
 
 
 class Evaluation:

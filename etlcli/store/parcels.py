@@ -45,8 +45,9 @@ def coalesced(backend: Backend, blocks: Iterable[Block], rows: int, size: int) -
         held.append(block)
         held_rows, held_size = held_rows + rows_in(block), held_size + columns.size_of(block)
         if held_rows >= rows or held_size >= size:
-            yield joined(backend, held)
-            held, held_rows, held_size = [], 0, 0
+            whole, held, held_rows, held_size = [joined(backend, held)], [], 0, 0
+            del block
+            yield whole.pop()  # so that only the caller holds it
     if held:
         yield joined(backend, held)
 
