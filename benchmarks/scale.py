@@ -122,7 +122,7 @@ def shapes(folder, rows):
 
 
 def across_rows(folder, rows, gpu=False):
-    """Groups, windows and tables by a key of a fifth as many values as there are rows."""
+    """Groups, windows and tables by keys with millions of values."""
     events.write(folder, rows or 40_000_000)
     jobs = {
         "sessions": "ops: [Groupby: {groupby_cols: session, sort_cols: stamp, aggs: {item: list, price: mean}}]",
