@@ -128,15 +128,10 @@ class Transform:
         known = self._with_role(empty, recognise=False)
         held = frames.held(empty)
         if self.choices.history:  # It may have the columns that only earlier rows need.
-            held = replace(
-                held,
-                types={x.name: pa.null() for x in self.fitted.columns[""] if x.name in self._past_columns()}
-                | dict(held.types),
-            )
+            needed = set(self.fitted.plan(self.fitted.graph, Situation("eval", False)).request_columns())
+            untyped = {x.name: pa.null() for x in self.fitted.columns[""] if x.name in needed}
+            held = replace(held, types=untyped | dict(held.types))
         return known, Direct(self.fitted, held, replace(known.choices, history=(), tables={}), Progress())
-
-    def _past_columns(self) -> list[str]:
-        return self.fitted.plan(self.fitted.graph, Situation("eval", False)).request_columns()
 
     def _with_role(self, frame: Any, recognise: bool) -> "Transform":
         """Settled now, since the rows will be seen in parts, or in another form."""
@@ -147,7 +142,7 @@ class Transform:
 
 
 def _read_part(library: Library, number: int, scratch: Scratch, paths: list[str]) -> Any:
-    return _read(library, [next(path for path in paths if path.endswith(part_name(number)))], steady=True)
+    return _read_file(library, scratch, next(path for path in paths if path.endswith(part_name(number))))
 
 
 class Transformed:

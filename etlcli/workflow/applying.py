@@ -42,7 +42,8 @@ class Application:
         self.first = fitted.plan(graph, situation)
         tables = {name: opened(graph, name, given, fitted=True) for name, given in choices.tables.items()}
         if tables:
-            self.fits = {key: fit for key, fit in self.fits.items() if key not in self._outdated(fitted, list(tables))}
+            outdated = self._outdated(fitted, list(tables))
+            self.fits = {key: fit for key, fit in self.fits.items() if key not in outdated}
             self.first = make_plan(graph, fitted.columns, self.fits, situation)
         self._present = self._computable(source.names, source.paths[0], bool(choices.history), progress)
         roots = [x for _, x in self.outputs_of(self.first)]
