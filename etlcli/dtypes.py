@@ -59,6 +59,10 @@ def canonical(dtype: pa.DataType) -> pa.DataType:
     """Drop what only says how a writer laid the values out."""
     if pa.types.is_dictionary(dtype):
         return canonical(dtype.value_type)
+    if isinstance(dtype, pa.BaseExtensionType):
+        return canonical(dtype.storage_type)
+    if pa.types.is_date64(dtype):
+        return pa.date32()
     if pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype):
         return pa.list_(canonical(dtype.value_type))
     if pa.types.is_large_string(dtype) or pa.types.is_string_view(dtype):
@@ -82,8 +86,12 @@ def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         # NumPy answers float64 for int64 with uint64, which would merge ids.
         merges_ids = wide.kind == "f" and pa.types.is_integer(a) and pa.types.is_integer(b)
         return None if merges_ids else pa.from_numpy_dtype(wide)
-    if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and a.tz == b.tz:
-        return max(a, b, key=lambda dtype: ["s", "ms", "us", "ns"].index(dtype.unit))
+    if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and bool(a.tz) == bool(b.tz):
+        return pa.timestamp(max(a.unit, b.unit, key=["s", "ms", "us", "ns"].index), a.tz)
+    if pa.types.is_decimal(a) and pa.types.is_decimal(b):
+        scale = max(a.scale, b.scale)
+        digits = max(a.precision - a.scale, b.precision - b.scale) + scale
+        return pa.decimal128(digits, scale) if digits <= 38 else None
     return pa.binary() if is_text(a) and is_text(b) else None
 
 

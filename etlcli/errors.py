@@ -20,6 +20,17 @@ class BadValue(RowError):
     """The same, where `row` is only a place in the columns that a function was given."""
 
 
+class BadColumn(EtlError):
+    """A column whose values or type cannot be read as they should. The other columns may be fine."""
+
+    def __init__(self, message: str, column: str) -> None:
+        super().__init__(message, column)
+        self.column = column
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else the first few."""
     names = list(known)

@@ -69,7 +69,10 @@ class Field:
         return pa.field(self.name, self.type, self.nullable or pa.types.is_null(self.type))
 
     def described(self) -> str:
-        return f'"{self.name}" is {dtypes.name_of(self.type)}' + (f" ({self.type_reason})" if self.type_reason else "")
+        reason = (
+            "declare it as float64 or int64 in input.types" if pa.types.is_decimal(self.element) else self.type_reason
+        )
+        return f'"{self.name}" is {dtypes.name_of(self.type)}' + (f" ({reason})" if reason else "")
 
     def require_numeric(self) -> "Field":
         element = self.element

@@ -68,8 +68,8 @@ class Context(Protocol):
     def is_fit_input(self) -> bool:
         """Whether the rows are all those of the fit, and no others."""
 
-    def column(self, name: str, any_case: bool = False) -> Feature:
-        """From the previous op's result, or else from the nearest node before it that has the name."""
+    def column(self, name: str) -> Feature:
+        """From the previous op's result, or else the nearest node before it that has the name in any letter case."""
 
     def table(self, name: str) -> SideTable: ...
 

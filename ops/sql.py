@@ -84,4 +84,4 @@ class Filter(Op):
 def _compiled(op: Op, sql: str, context: Context) -> Value:
     from etlcli.expr.sql.compiler import compile_sql
 
-    return compile_sql(sql, lambda name: context.column(name, any_case=True).value, context.rows, type(op).__name__)
+    return compile_sql(sql, lambda name: context.column(name).value, context.rows, type(op).__name__)

@@ -32,6 +32,8 @@ class Cast(Op):
     def _converted(self, field: Field, x: Expr) -> Feature:
         if not self.dtype.startswith("timestamp:"):
             return _as(self, Feature(field, x), dtypes.element(dtypes.from_name(self.dtype)))
+        if dtypes.is_time(field.element):  # as a text file's ISO times are already
+            return _as(self, Feature(field, x), pa.timestamp("us", "UTC"))
         layout = self.dtype.removeprefix("timestamp:")
         times = by_element(Value(field.type, x), lambda text: parsed_time(text, layout, self.checks_of(field)))
         return Feature(field.with_element(pa.timestamp("us", "UTC")), times.expr)

@@ -85,7 +85,7 @@ MOMENT = datetime.datetime(2024, 2, 29, 1, 2, 3, 4000)
         pa.array([["a", None], None, []]),
         pa.array([[], []], pa.list_(pa.string())),
         pa.array([[[1], []], None]),
-        pa.array([{"a": 1, "b": [2]}, None]),
+        pa.array([[("a", 1)], None], pa.map_(pa.string(), pa.int8())),
         pa.nulls(2),
     ],
     ids=lambda array: str(array.type),
@@ -142,3 +142,19 @@ def test_a_row_group_of_many_batches(one_job):
         COPY, one_job.file(values, row_group_size=len(values)), flags=["--batch-rows", "50K", "--files", 5]
     )
     assert np.array_equal(out.table["x"], values)
+
+
+def test_an_int96_time_that_overflowed_is_refused_unless_it_is_unused(one_job):
+    far = pa.table({"t": pa.array([2**63 - 1], pa.timestamp("ms")), "x": [1]})
+    file = one_job.file(far, use_deprecated_int96_timestamps=True, store_schema=False)
+    with pytest.raises(Refused, match='column "t" is an INT96 timestamp'):
+        one_job.run(COPY, file)
+    assert one_job.run(one_node("", "[x]"), file)["x"] == [1]
+
+
+def test_decimals_and_time_zones_widen(job):
+    moment = MOMENT.replace(tzinfo=datetime.UTC)
+    first = {"d": [decimal.Decimal("0.35")], "t": pa.array([moment], pa.timestamp("ms", "UTC"))}
+    second = {"d": [decimal.Decimal("123.4")], "t": pa.array([moment], pa.timestamp("us", "Asia/Tokyo"))}
+    assert job.run(COPY, first, second).data == {"d": first["d"] + second["d"], "t": [moment, moment]}
+    assert job.run(one_node("", "[d]", types={"d": "float64"}), first, second)["d"] == [0.35, 123.4]

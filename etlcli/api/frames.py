@@ -3,12 +3,12 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import pyarrow as pa
 
-from etlcli import dtypes
-from etlcli.backends import arrow_parquet, load_backend
+from etlcli.backends import arrow_parquet, load_backend, structs
 from etlcli.backends.arrow import to_pandas
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Batch
@@ -57,7 +57,7 @@ def held(frame: Any, origin: str = "the frame") -> HeldRows:
     schema = rows.on_host(0, 0).schema
     if len(set(schema.names)) < len(schema):
         raise EtlError(f"{origin}: has two columns of one name")
-    types = {field.name: dtypes.canonical(field.type) for field in schema}
+    types = {name: leaf.type for name, leaf in rows.leaves.items()}
     # Any row can be reached at no cost, and partitions end at row groups.
     groups = tuple(min(1 << 18, left) for left in range(len(frame), 0, -(1 << 18)))
     return HeldRows(origin, 0, types, 0, groups, origin, batch=rows.batch, size_of=rows.size_of, content=rows.content)
@@ -67,15 +67,21 @@ class _OnHost:
     def __init__(self, frame: Any, origin: str) -> None:
         self._frame, self._origin = frame, origin
 
+    @cached_property
+    def leaves(self) -> dict[str, structs.Leaf]:
+        return structs.leaves(self.on_host(0, 0).schema)
+
     def on_host(self, start: int, end: int) -> pa.Table:
         return self._frame[start:end]
 
     def size_of(self, name: str) -> int:
-        return self._frame[name].nbytes
+        return self._frame[self.leaves[name].path[0]].nbytes
 
     def batch(self, backend: Backend, start: int, end: int, schema: pa.Schema) -> Batch:
         part = self.on_host(start, end)
-        arrays = {x.name: arrow_parquet.as_type(_in_one_piece(part[x.name]), x, self._origin) for x in schema}
+        arrays = {
+            x.name: arrow_parquet.as_type(structs.column_of(part, self.leaves[x.name]), x, self._origin) for x in schema
+        }
         return Batch(end - start, {name: backend.from_arrow(array) for name, array in arrays.items()})
 
     def content(self) -> str:
@@ -93,10 +99,10 @@ class _OnGpu(_OnHost):
         return as_arrow(self._frame.iloc[start : max(end, start + 1)])[: end - start]
 
     def size_of(self, name: str) -> int:
-        return int(self._frame[name].memory_usage(index=False))
+        return int(self._frame[self.leaves[name].path[0]].memory_usage(index=False))
 
     def batch(self, backend: Backend, start: int, end: int, schema: pa.Schema) -> Batch:
-        if backend.name != "gpu":
+        if backend.name != "gpu" or any(len(self.leaves[name].path) > 1 for name in schema.names):
             return super().batch(backend, start, end, schema)
         try:
             return Batch(
@@ -104,10 +110,6 @@ class _OnGpu(_OnHost):
             )
         except pa.ArrowException:
             return super().batch(backend, start, end, schema)  # which names the column
-
-
-def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def from_batches(

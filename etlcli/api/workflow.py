@@ -211,10 +211,22 @@ def _rows_of(data: Any, staging: Scratch) -> Rows:
     return _paths_of(data, staging) if is_stored else frames.held(data)
 
 
+def _field_of(value: Any, name: str) -> Any:
+    """`user.id` may come under that name, or nested."""
+    if isinstance(value, list):
+        return [_field_of(item, name) for item in value]
+    if value is None:
+        return None
+    outer, _, inner = name.partition(".")
+    if not isinstance(value, Mapping):
+        raise EtlError(f'the rows have {value!r:.60} where an object with the field "{outer}" belongs')
+    return value.get(name) if name in value or not inner else _field_of(value.get(outer), inner)
+
+
 def _coerced(rows: Sequence[Mapping[str, Any]], name: str, dtype: pa.DataType | None) -> pa.Array:
-    if rows and not any(name in row for row in rows):
+    if rows and not any(name in row or name.partition(".")[0] in row for row in rows):
         raise EtlError(f'the rows have no field "{name}"; give it as None if it is missing')
-    values = [row.get(name) for row in rows]
+    values = [_field_of(row, name) for row in rows]
     try:
         array = pa.array(values, pa.uint64() if dtype == pa.uint64() else None, from_pandas=True)
         # Numbers may be wider than the fit's, and the transform sees to them.

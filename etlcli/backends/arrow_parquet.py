@@ -2,17 +2,20 @@
 
 import os
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etlcli import dtypes
+from etlcli.backends import structs
+from etlcli.backends.arrow import from_arrow
 from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, Encoding, ParquetFile, Piece
-from etlcli.errors import EtlError
+from etlcli.errors import BadColumn, EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _SMALL_DICTIONARY_BYTES = 400_000
@@ -44,24 +47,38 @@ def describe(path: str, origin: str) -> ParquetFile:
         raise EtlError(f'{origin}: two columns are named "{repeated}"')
     layout = zlib.crc32(str(footer.schema).partition("\n")[2].encode())  # The first line is the object's address.
     row_groups = tuple(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
-    return ParquetFile(path, os.path.getsize(path), _types_of(schema.remove_metadata()), layout, row_groups, origin)
+    types, nested = _columns_of(schema.remove_metadata())
+    return ParquetFile(path, os.path.getsize(path), types, layout, row_groups, origin, leaves=nested)
 
 
 @lru_cache(16)
-def _types_of(schema: pa.Schema) -> dict[str, pa.DataType]:
+def _columns_of(schema: pa.Schema) -> tuple[dict[str, pa.DataType], dict[str, structs.Leaf]]:
     """Cached, so that thousands of files share one copy."""
-    return {field.name: dtypes.canonical(field.type) for field in schema}
+    leaves = structs.leaves(schema)
+    return {name: x.type for name, x in leaves.items()}, {name: x for name, x in leaves.items() if len(x.path) > 1}
 
 
-def _chunks(file: pq.ParquetFile, group: int, columns: Collection[str]) -> Iterator[tuple[str, pq.ColumnChunkMetaData]]:
-    chunks, wanted = file.metadata.row_group(group), set(columns)
-    return ((path[0], chunks.column(i)) for i, path in enumerate(file.reader.column_paths) if path[0] in wanted)
+def _sources(file: ParquetFile, columns: Collection[str]) -> dict[str, str]:
+    """What to ask Arrow for, and a column that comes from each."""
+    return {file.leaves[x].source if x in file.leaves else x: x for x in columns if x in file.types}
+
+
+def _chunks(
+    file: pq.ParquetFile, group: int, sources: Mapping[str, str]
+) -> Iterator[tuple[str, pq.ColumnChunkMetaData]]:
+    chunks = file.metadata.row_group(group)
+    for i, path in enumerate(file.reader.column_paths):
+        for source in accumulate(path, lambda outer, inner: f"{outer}.{inner}"):
+            if source in sources:
+                yield sources[source], chunks.column(i)
 
 
 def byte_ranges(piece: Piece, columns: Collection[str]) -> list[tuple[int, int]]:
     """Where the piece's pages of these columns are."""
     with _opened(piece.file.path, piece.file.origin) as file:
-        chunks = [chunk for group in piece.row_groups() for _, chunk in _chunks(file, group, columns)]
+        chunks = [
+            chunk for group in piece.row_groups() for _, chunk in _chunks(file, group, _sources(piece.file, columns))
+        ]
         starts = [
             min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0) for chunk in chunks
         ]
@@ -79,7 +96,7 @@ def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
     with _opened(piece.file.path, piece.file.origin) as file:
         reader_bytes = 8 * file.metadata.serialized_size
         for group in range(0, file.num_row_groups, file.num_row_groups // 4 + 1):
-            for name, chunk in _chunks(file, group, schema.names):
+            for name, chunk in _chunks(file, group, _sources(piece.file, schema.names)):
                 stored = chunk.total_uncompressed_size // max(piece.file.row_groups[group], 1)
                 row_bytes[name] = max(row_bytes.get(name, 0), stored)
     for first in range(0, len(schema), _COLUMNS_MEASURED_AT_ONCE):
@@ -94,7 +111,7 @@ def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
 def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece]) -> pa.Schema:
     """Ask for a dictionary type where the files hold a small one. Arrow reads a large one slower than plain strings."""
     names = {name for name in candidates if schema.field(name).type == pa.string()}
-    names = {name for name in names if all(piece.file.types.get(name) == pa.string() for piece in pieces)}
+    names = {name for name in names if all(piece.file.stores(name, pa.string()) for piece in pieces)}
     if not names or not pieces or not pieces[0].rows:
         return schema
     with _opened(pieces[0].file.path, pieces[0].file.origin) as file:
@@ -131,21 +148,40 @@ def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa
     end, groups = piece.start + piece.rows, piece.row_groups()
     if not groups:
         return
-    stored = [name for name in schema.names if name in piece.file.types]
+    stored = list(_sources(piece.file, schema.names))
     at = piece.file.starts[groups[0]]
     with _opened(piece.file.path, piece.file.origin, [field.name for field in schema if field.type == _CODED]) as file:
+        old_times = [x for x in schema if pa.types.is_timestamp(dtypes.element(x.type)) and _has_int96(file)]
         for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
             first, last = max(piece.start - at, 0), min(end - at, len(batch))
             at += len(batch)
             if first < last:
                 arrays = [_column(batch, field, piece.file)[first:last] for field in schema]
-                yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+                typed = pa.RecordBatch.from_arrays(arrays, schema=schema)
+                for field in old_times:
+                    _require_real_years(typed[field.name], field.name, piece.file.origin)
+                yield typed
             if at >= end:
                 return
 
 
+def _has_int96(file: pq.ParquetFile) -> bool:
+    return any(column.physical_type == "INT96" for column in file.schema)
+
+
+def _require_real_years(times: pa.Array, name: str, origin: str) -> None:
+    """Spark lets a far INT96 date overflow as it writes it, and Arrow reads what that leaves without a word."""
+    column = from_arrow(times)
+    ticks = column.array if column.valid is None else column.array[column.valid]
+    years = ticks.astype(f"datetime64[{dtypes.element(times.type).unit}]").astype("datetime64[Y]").astype(int) + 1970
+    if ((years < 0) | (years > 10_000)).any():
+        raise BadColumn(f'{origin}: column "{name}" is an INT96 timestamp, and has a year outside 0 to 10,000', name)
+
+
 def _column(batch: pa.RecordBatch, field: pa.Field, file: ParquetFile) -> pa.Array:
-    if field.name in file.types:
+    if leaf := file.leaves.get(field.name):
+        array = structs.leaf_of(batch.column(leaf.path[0]), leaf.path[1:])
+    elif field.name in file.types:
         array = batch.column(field.name)
     elif file.constants[field.name] is None:
         return pa.nulls(len(batch), field.type)
@@ -158,10 +194,14 @@ def as_type(array: pa.Array, field: pa.Field, origin: str) -> pa.Array:
     if array.type == field.type:
         return array
     try:
+        if pa.types.is_decimal(dtypes.element(array.type)) and pa.types.is_floating(dtypes.element(field.type)):
+            array = array.cast(
+                dtypes.with_element(array.type, pa.string())
+            )  # The direct cast misses the nearest float.
         return array.cast(field.type)
     except pa.ArrowException as error:
         wanted = dtypes.name_of(field.type)
-        raise EtlError(f'{origin}: column "{field.name}" cannot be read as {wanted}: {error}') from None
+        raise BadColumn(f'{origin}: column "{field.name}" cannot be read as {wanted}: {error}', field.name) from None
 
 
 def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encoding: Encoding) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from etlcli.backends.column import Batch
+from etlcli.backends.structs import Leaf
 
 DELTA_ENCODED = {b"encoding": b"delta"}
 """Field metadata for integers that are small or rising. Delta pages pack them without building a dictionary."""
@@ -36,6 +37,7 @@ class ParquetFile:
     origin: str  # the file to name in messages: for parsed text, the text file
     origin_row: int = 0  # rows of the origin before this file's first
     constants: Mapping[str, str | None] = field(default_factory=dict)  # from key=value folders
+    leaves: Mapping[str, Leaf] = field(default_factory=dict)  # the columns that are not stored under their names
 
     @cached_property
     def starts(self) -> list[int]:
@@ -45,6 +47,10 @@ class ParquetFile:
     @property
     def rows(self) -> int:
         return self.starts[-1]
+
+    def stores(self, name: str, dtype: pa.DataType) -> bool:
+        """Whether the column is there under just that name and type."""
+        return self.types.get(name) == dtype and name not in self.leaves
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The pass that turns an input's text files into Parquet, a task for each file."""
+"""The pass that turns an input's raw files into Parquet: a task for each file, and threads within a large one."""
 
 from collections.abc import Collection
 from functools import partial
@@ -9,32 +9,40 @@ from etlcli.engine.settings import Settings
 from etlcli.io.folders import Draft
 from etlcli.io.inputs import Input
 
-_PARSER_BYTES = 64 << 20
-"""DuckDB's buffers, for each thread."""
+_PARSER_BYTES = 32 << 20
+"""Arrow's buffers, for each thread."""
+_SMALLEST_BLOCK_BYTES = 1 << 20
 
 
-def parse_text(
+def parse_raw(
     source: Input, columns: list[str], keys: Collection[str], settings: Settings, runner: Runner, draft: Draft
 ) -> dict[str, list[str]]:
-    """The Parquet files for each text file. Values of the `keys` columns are told apart exactly."""
-    if (text := source.text) is None:
+    """The Parquet files for each raw file. Values of the `keys` columns are told apart exactly."""
+    if (raw := source.raw) is None:
         return {}
-    from etlcli.io.text_input import ParsedFile
+    from etlcli.io.raw.conversion import Converted
 
-    budget = share_out(settings.processes(runner, "cpu"), settings.workers, _PARSER_BYTES)
-    parsed: dict[str, ParsedFile] = {}
-    waiting = list(text.files)
+    processes = settings.processes(runner, "cpu")
+    budget = share_out(processes, settings.workers, _PARSER_BYTES)
+    raw.seen = raw.sampled(columns, source.declared, keys)
+    converted: dict[str, Converted] = {}
+    waiting, sizes = list(raw.files), source.sizes
     while waiting:
-        parser = text.parser(columns, source.declared, keys)
-        threads = max(budget.threads // len(waiting), 1) if runner.is_local else 1
-        estimates = [text.files[path].estimated_rows for path in waiting]
-        with runner.stage(
-            "parse", None if None in estimates else sum(filter(None, estimates)), budget.threads
-        ) as stage:
+        converter, total = raw.converter(columns, source.declared, keys), sum(sizes[path] for path in waiting) + 1
+        estimates = [raw.files[path].estimated_rows for path in waiting]
+        rows = None if None in estimates else sum(filter(None, estimates))
+        with runner.stage("parse", rows, budget.threads) as stage:
             tasks = []
-            for path, rows in zip(waiting, estimates, strict=True):
-                parse = partial(parser.parse, text.files[path], draft.spill, budget.batch_bytes, threads, stage.advance)
-                tasks.append(stage.add_once(draft.spill_journal, ["parse", path, parser.inferred], rows or 0, parse))
-            parsed |= {path: ParsedFile(*result) for path, result in zip(waiting, stage.compute(tasks), strict=True)}
-        waiting = text.stale(parsed)
-    return {path: file.parts for path, file in parsed.items()}
+            for path, estimate in zip(waiting, estimates, strict=True):
+                threads = max(min(round(budget.threads * sizes[path] / total), budget.threads // len(processes)), 1)
+                even = budget.batch_bytes if estimate is None else max(sizes[path] // threads, _SMALLEST_BLOCK_BYTES)
+                size = max(min(budget.batch_bytes // 2, even), 1)
+                convert = partial(converter.convert, raw.files[path], draft.spill, size, threads, stage.advance)
+                name = ["parse", path, columns, converter.seen]
+                tasks.append(stage.add_once(draft.spill_journal, name, estimate or 0, convert))
+            converted |= {path: Converted(*result) for path, result in zip(waiting, stage.compute(tasks), strict=True)}
+        waiting = raw.stale(converted, keys)
+    notes = [note for path, file in converted.items() for note in [*raw.files[path].notes, *file.notes]]
+    for note in [*notes[:5], *[f"And {len(notes) - 5:,} more such notes."] * (len(notes) > 5), *raw.notes_on(columns)]:
+        settings.progress.note(note)
+    return {path: file.parts for path, file in converted.items()}

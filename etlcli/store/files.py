@@ -1,6 +1,7 @@
 """Files by path or fsspec URL. A failed call to a store is tried again."""
 
 import hashlib
+import io
 import os
 import re
 import tempfile
@@ -147,8 +148,31 @@ def fingerprint(entry: Entry, sampled_bytes: int) -> str:
     return digest.hexdigest()[:32]
 
 
-def open_stream(path: str) -> IO[bytes]:
-    return _call(path, lambda store, inner: store.open(inner, "rb", block_size=1 << 20))
+def open_stream(path: str, size: int) -> IO[bytes]:
+    return io.BufferedReader(_Requested(path, size), 1 << 18) if is_remote(path) else open(path, "rb")
+
+
+class _Requested(io.RawIOBase):
+    """Each read is a request of its own, which can be tried again."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._at = path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, target: Any) -> int:
+        end = min(self._at + len(target), self._size)
+        content = read_bytes(self._path, self._at, end) if self._at < end else b""
+        target[: len(content)], self._at = content, self._at + len(content)
+        return len(content)
 
 
 def download(path: str, target: str) -> None:

@@ -33,14 +33,17 @@ class Application:
 
     def __init__(self, fitted: Fitted, rows: Rows, choices: Choices, progress: Progress) -> None:
         self.graph = graph = fitted.graph.restricted_to(choices.only)
-        source = opened(graph, "", rows, fitted=True)
+        source = opened(graph, "", rows, fitted.read_columns(graph))
         self.standing = standing_of(fitted, graph, source.names, source.contents, choices.role, choices.role_option)
         if self.standing.reason:
             progress.note(f"The rows have the role {self.standing.role}, as {self.standing.reason}.")
         situation = self.standing.situation(fitted)
         self.fits: Mapping[str, Fit] = fitted.manifest.statistics
         self.first = fitted.plan(graph, situation)
-        tables = {name: opened(graph, name, given, fitted=True) for name, given in choices.tables.items()}
+        tables = {
+            name: opened(graph, name, given, [x.name for x in fitted.columns.get(name, ())])
+            for name, given in choices.tables.items()
+        }
         if tables:
             outdated = self._outdated(fitted, list(tables))
             self.fits = {key: fit for key, fit in self.fits.items() if key not in outdated}
@@ -50,11 +53,11 @@ class Application:
         self.needed = {"": input_names(roots, table=""), **{name: self.first.input_columns(name) for name in tables}}
         if choices.history:
             assert not isinstance(rows, HeldRows)
-            source = opened(graph, "", rows, fitted=True, history=choices.history)
+            source = opened(graph, "", rows, fitted.read_columns(graph), choices.history)
             source.let_lack(self._unneeded_in_history(roots), set(self.needed[""]) - set(_own_inputs(roots)))
         self.sources = Sources({"": source, **tables})
         for name, each in self.sources.inputs.items():
-            each.expect(fitted.columns[name], self.first.key_columns(name))
+            each.expect(fitted.columns[name])
             each.fields(self.needed[name])  # Files that disagree are refused before any work.
 
     def outputs_of(self, plan: Plan) -> list[Feature]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from etlcli.errors import EtlError
@@ -15,16 +16,55 @@ from etlcli.validation import KeyPath, explained
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
+"""With every alias spelt out: ten lines of them can stand for a billion."""
+
 
 def parse_yaml(text: str, name: str) -> Any:
+    if len(text) > MAX_BYTES:
+        raise _too_long(name)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        tree = yaml.compose(text)
+        _measured(tree, name, {})
+        return tree and yaml.constructor.construct_document(tree)
+    except MaxDepthExceededError as error:
+        raise _too_deep(name, error.problem_mark) from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         opened = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise EtlError(f"{name}:{mark.line + 1}: {error.problem}{opened}") from None
     except (YAMLError, RecursionError, ValueError, TypeError) as error:
         raise EtlError(f"{name}: is not valid YAML: {error}") from None
+
+
+def _measured(node: Any, name: str, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Its values and its depth, through aliases."""
+    if not isinstance(node, MappingNode | SequenceNode):
+        return 1, 0
+    if id(node) not in known:
+        known[id(node)] = 1, MAX_DEPTH  # for an alias within its own anchor
+        children = node.value if isinstance(node, SequenceNode) else [part for pair in node.value for part in pair]
+        inner = [_measured(child, name, known) for child in children]
+        values, depth = known[id(node)] = 1 + sum(x for x, _ in inner), 1 + max((x for _, x in inner), default=0)
+        if depth > MAX_DEPTH:
+            raise _too_deep(name, node.start_mark)
+        if values > MAX_VALUES:
+            raise EtlError(
+                f"{name}:{node.start_mark.line + 1}: aliases make more than the limit of {MAX_VALUES:,} values"
+            )
+    return known[id(node)]
+
+
+def _too_deep(name: str, mark: Any) -> EtlError:
+    return EtlError(f"{name}:{mark.line + 1}: is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _too_long(name: str) -> EtlError:
+    return EtlError(f"{name}: is longer than a workflow's limit of {MAX_BYTES:,} bytes; did you give the data first?")
 
 
 @dataclass(frozen=True)
@@ -38,7 +78,9 @@ class Document:
     @classmethod
     def read(cls, path: str) -> "Document":
         try:
-            text = files.read_bytes(path := files.checked(path)).decode("utf-8-sig")
+            if len(content := files.read_bytes(path := files.checked(path), 0, MAX_BYTES + 1)) > MAX_BYTES:
+                raise _too_long(path)
+            text = content.decode("utf-8-sig")
         except OSError as error:
             raise EtlError(f"{path}: cannot read the workflow: {error.strerror or error}") from None
         except UnicodeError:

@@ -123,6 +123,10 @@ class Fitted:
             self._plans[key] = plan
         return self._plans[key]
 
+    def read_columns(self, graph: Graph) -> list[str]:
+        """Those of the input that the workflow, or that part of it, uses."""
+        return self.plan(graph, Situation("eval", False)).input_columns()
+
     @cached_property
     def _plans(self) -> dict[object, Plan]:
         return {}

@@ -84,6 +84,11 @@ class Graph:
         return [op for node in self.nodes.values() for op in node.ops]
 
     @property
+    def input_selectors(self) -> list[str]:
+        entries = (x for node in self.nodes.values() if node.spec.sources == [INPUT] for x in node.spec.columns or ())
+        return [selector for entry in entries for selector in (entry if isinstance(entry, list) else [entry])]
+
+    @property
     def plug_ins(self) -> list[str]:
         return sorted(
             {kind.__name__ for kind in set(map(type, self.ops)) if kind not in OPS.values() and is_registered(kind)}
@@ -161,7 +166,7 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
     if not equals:
         raise EtlError(f'--input takes KEY=VALUE, not "{setting}"')
     # Punctuation is these settings' value, and would be YAML's syntax.
-    if key in ("delimiter", "quote", "decimal"):
+    if key in ("delimiter", "quote", "escape", "decimal", "thousands"):
         return key, text.replace("\\t", "\t")
     value = parse_yaml(text, f"--input {key}")
     return key, text.split(",") if key in ("names", "null_values") and not isinstance(value, list | dict) else value

@@ -196,11 +196,11 @@ class _Context:
     def subject(self) -> str:
         return f"{self._planner.document.place(self._path)}: {type(self._op).__name__}"
 
-    def column(self, name: str, any_case: bool = False) -> Feature:
+    def column(self, name: str) -> Feature:
         if found := self._previous.get(name) or self.visible.get(name):
             return found
         known = self.visible | self._previous
-        if any_case and len(alike := [other for other in known if other.lower() == name.lower()]) == 1:
+        if len(alike := [other for other in known if other.lower() == name.lower()]) == 1:
             return known[alike[0]]
         raise EtlError(f'finds no column "{name}"; {suggestion(name, known)}')
 

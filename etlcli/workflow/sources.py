@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from etlcli.backends.files import HeldRows
-from etlcli.engine.parse import parse_text
+from etlcli.engine.parse import parse_raw
 from etlcli.engine.runner import Runner
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError, suggestion
@@ -12,6 +12,7 @@ from etlcli.fields import Field
 from etlcli.io.folders import Draft
 from etlcli.io.inputs import Dataset, Input
 from etlcli.io.options import OptionError
+from etlcli.selectors import plain_names
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import Columns
@@ -20,11 +21,16 @@ Rows: TypeAlias = Sequence[str] | HeldRows
 """Paths, or a frame."""
 
 
-def opened(graph: Graph, table: str, rows: Rows, fitted: bool = False, history: Sequence[str] = ()) -> Input:
+def opened(
+    graph: Graph, table: str, rows: Rows, fitted: Sequence[str] | None = None, history: Sequence[str] = ()
+) -> Input:
+    """After a fit, `fitted` has the names of the columns to read."""
     if table and table not in graph.tables:
         raise EtlError(f'the workflow has no table "{table}"; {suggestion(table, graph.tables)}')
     try:
-        return Input(rows, graph.tables[table].options if table else graph.options, fitted, history)
+        options = graph.tables[table].options if table else graph.options
+        sought = plain_names([*options.types, *([] if table else graph.input_selectors)]) if fitted is None else fitted
+        return Input(rows, options, sought, fitted is not None, history)
     except OptionError as error:
         raise graph.document.error((*(("tables", table) if table else (INPUT,)), *error.path), str(error)) from None
 
@@ -61,11 +67,11 @@ class Sources:
         runner: Runner,
         draft: Draft,
     ) -> tuple[dict[str, Sequence[Field]], dict[str, Dataset]]:
-        """Parses the `needed` columns of text files. After a fit, columns get the types that they had in it."""
+        """Parses the `needed` columns of raw files. After a fit, columns get the types that they had in it."""
         fields, datasets = dict(fitted or {}), {}
         for name, source in self.inputs.items():
             columns, keys = needed[name], plan.key_columns(name)
-            parsed = parse_text(source, columns, keys, settings, runner, draft)
+            parsed = parse_raw(source, columns, keys, settings, runner, draft)
             fields[name] = source.fields_as_fitted(fitted[name], columns, keys) if fitted else source.fields(columns)
             datasets[name] = source.dataset(parsed, fields[name], columns)
         return fields, datasets

@@ -37,7 +37,7 @@ def read(pieces: Sequence[Piece], schema: pa.Schema) -> dict[str, Column]:
 def _is_readable(field: pa.Field, pieces: Sequence[Piece]) -> bool:
     if not dtypes.is_computable(field.type) or pa.types.is_null(dtypes.element(field.type)):
         return False
-    return all(piece.file.types.get(field.name) == field.type for piece in pieces)
+    return all(piece.file.stores(field.name, field.type) for piece in pieces)
 
 
 def _read_alike(pieces: list[Piece], names: list[str]) -> dict[str, plc.Column]:

@@ -1,17 +1,20 @@
 """From text to sqlglot's tree."""
 
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from sqlglot import exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.parsers.duckdb import DuckDBParser
+from sqlglot.tokens import TokenType
 
 from etlcli.errors import EtlError
 
 MAX_LENGTH = 100_000
 MAX_DEPTH = 64
+_NESTING = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN: -1, TokenType.R_BRACKET: -1}
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM")
 
 
@@ -28,7 +31,10 @@ def parse(sql: str) -> exp.Expr:
         raise EtlError(f"has an expression of over {MAX_LENGTH:,} characters")
     dialect = DuckDB()
     try:
-        trees = _Parser(dialect=dialect).parse(dialect.tokenize(sql), sql)
+        tokens = dialect.tokenize(sql)
+        if max(accumulate(_NESTING.get(token.token_type, 0) for token in tokens), default=0) > MAX_DEPTH:
+            raise RecursionError
+        trees = _Parser(dialect=dialect).parse(tokens, sql)
     except ParseError as error:
         problem = error.errors[0] if error.errors else {}
         raise EtlError(f'cannot parse "{sql[:200]}" near "{problem.get("highlight", "")[:40]}"') from None
