@@ -20,6 +20,10 @@ class BadValue(RowError):
     """The same, where `row` is only a place in the columns that a function was given."""
 
 
+class BadRow(EtlError):
+    """The same, once the message has the row's place."""
+
+
 class BadColumn(EtlError):
     """A column whose values or type cannot be read as they should. The other columns may be fine."""
 

@@ -122,7 +122,9 @@ class Categorify(Op):
             raise EtlError(f'needs {cardinality:,} ids for "{name}", too many for {self.dtype}; set max_size or dtype')
         return [
             Feature(
-                replace(field.as_ids(self.dtype, cardinality), vocabulary=fit.file, id_offset=offset),
+                replace(
+                    field.as_ids(self.dtype, cardinality), vocabulary=fit.file, id_offset=offset, members=field.members
+                ),
                 self._ids(x, fit, offset),
             )
             for field, x in keys

@@ -28,7 +28,10 @@ def key_columns(features: Sequence[Feature]) -> list[Feature]:
 def as_one_key(members: Sequence[Feature], name: str = "") -> Feature:
     if len(members) == 1:
         return members[0]
-    return Feature(Field(name, pa.binary()), apply(tuples.packed, *(x for _, x in members)))
+    return Feature(
+        Field(name, pa.binary(), members=tuple((x.name, x.type) for x, _ in members)),
+        apply(tuples.packed, *(x for _, x in members)),
+    )
 
 
 def all_present(features: Sequence[Feature]) -> Expr | None:

@@ -36,6 +36,7 @@ from etlcli.ops.settings import Seed
 from etlcli.ops.summary import Summary, with_keys
 from etlcli.ops.windows import Sampled
 from etlcli.stats.counts import Counts
+from etlcli.stats.key_file import KEYS
 
 
 def _absent(label: Field) -> Feature:
@@ -206,7 +207,7 @@ class NegativeSample(Op):
             "NegativeSample",
         )
         numbers = Across(by_user("draws"), "draws", sampling.draws, arguments, width=8 * self.n)
-        return fetched(items, elements_of(Value(pa.list_(pa.int32()), numbers))[0].expr, "value")
+        return fetched(items, elements_of(Value(pa.list_(pa.int32()), numbers))[0].expr, KEYS)
 
 
 def _refuse_stale(outputs: Sequence[Feature], rows: Sampled, stale: set[Expr], of_item: set[Expr]) -> None:

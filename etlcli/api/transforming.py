@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
@@ -13,11 +14,15 @@ from etlcli.api import frames
 from etlcli.api.frames import Library
 from etlcli.api.running import Layout, Scratch, options_of
 from etlcli.backends import load_backend
+from etlcli.backends.files import HeldRows
 from etlcli.engine.settings import Settings
+from etlcli.fields import Field
 from etlcli.io.folders import Destination
+from etlcli.io.options import InputOptions
 from etlcli.io.parquet_output import part_name
 from etlcli.progress import Progress
 from etlcli.store import files
+from etlcli.tools.decoding import Decoder, decode
 from etlcli.workflow import jobs
 from etlcli.workflow.applying import Choices
 from etlcli.workflow.direct import Direct
@@ -79,13 +84,21 @@ class Transform:
         self.to_folder(paths, Destination(folder := f"{scratch.path}/{uuid.uuid4().hex}"), layout)
         return sorted(f"{folder}/{name}" for name in files.names_under(folder) if name.endswith(".parquet"))
 
+    def of(self, data: Any) -> Any:
+        """A frame gives a frame of its kind, and paths a `Transformed`."""
+        if paths := frames.as_paths(data):
+            return Transformed(self, paths)
+        if is_dask(data):
+            return self.of_dask(data)
+        return self.of_polars_lazy(data) if is_polars_lazy(data) else self.of_frame(data)
+
     def of_frame(self, frame: Any, steady: bool = False) -> Any:
         library = frames.library_of(frame)
         if self.choices.history or self.choices.tables:
             scratch, known = Scratch(self.settings.spill_dir), self._with_role(frame, recognise=True)
             return _read(library, known.to_files([staged(frame, scratch)], scratch, {}), steady)
         device = self.settings.device if self.settings.device != "auto" else "gpu" if library == "cudf" else "cpu"
-        direct = Direct(self.fitted, frames.held(frame), self.choices, self.settings.progress)
+        direct = self._direct(frames.held(frame))
         batches = direct.batches(device, self.settings.workers, self.settings.batch_rows)
         result = frames.from_batches(library, load_backend(device), batches, direct.schema, steady)
         if library in ("pandas", "cudf") and direct.keeps_rows:
@@ -121,6 +134,9 @@ class Transform:
         with dask.config.set({"dataframe.convert-string": False}):  # It fails on cuDF's lists.
             return dd.from_delayed(parts, meta, verify_meta=False)
 
+    def _direct(self, held: HeldRows) -> Direct:
+        return Direct.transform(self.fitted, held, self.choices, self.settings.progress)
+
     def _is_row_wise(self, direct: Direct) -> bool:
         return direct.is_row_wise and not self.choices.history and not self.choices.tables
 
@@ -131,7 +147,7 @@ class Transform:
             needed = set(self.fitted.plan(self.fitted.graph, Situation("eval", False)).request_columns())
             untyped = {x.name: pa.null() for x in self.fitted.columns[""] if x.name in needed}
             held = replace(held, types=untyped | dict(held.types))
-        return known, Direct(self.fitted, held, replace(known.choices, history=(), tables={}), Progress())
+        return known, Direct.transform(self.fitted, held, replace(known.choices, history=(), tables={}), Progress())
 
     def _with_role(self, frame: Any, recognise: bool) -> "Transform":
         """Settled now, since the rows will be seen in parts, or in another form."""
@@ -139,6 +155,21 @@ class Transform:
         graph, contents = self.fitted.graph.restricted_to(choices.only), lambda: [held.content() if recognise else ""]
         standing = standing_of(self.fitted, graph, held.types, contents, choices.role, choices.role_option)
         return replace(self, choices=replace(choices, role=standing.role))
+
+
+@dataclass(frozen=True)
+class Decoding(Transform):
+    like: Mapping[str, str]
+
+    def to_folder(self, paths: list[str], output: Destination, layout: Layout) -> OutputSchema:
+        return decode(self.fitted, paths, self.like, InputOptions(), output, self.settings, options_of(layout))
+
+    def _direct(self, held: HeldRows) -> Direct:
+        decoder, fields = Decoder(self.fitted, list(held.types), self.like), [Field(*x) for x in held.types.items()]
+        return Direct(self.fitted, held, decoder.outputs(fields), fields, self.settings.progress)
+
+    def _planned(self, empty: Any) -> tuple[Transform, Direct]:
+        return self, self._direct(frames.held(empty))
 
 
 def _read_part(library: Library, number: int, scratch: Scratch, paths: list[str]) -> Any:

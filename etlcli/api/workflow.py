@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from etlcli.api import building, frames, transforming
 from etlcli.api.running import How, HowAndLayout, Layout, Scratch, options_of, settings_of
-from etlcli.api.transforming import Transform, Transformed
+from etlcli.api.transforming import Decoding, Transform, Transformed
 from etlcli.dtypes import element, is_number
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError
@@ -136,12 +136,16 @@ class Workflow:
         past = [] if staging is None else _paths_of(history, staging)
         given = {name: frames.as_paths(x) or frames.as_side_table(x, name) for name, x in (tables or {}).items()}
         choices = Choices(role, [only] if isinstance(only, str) else only, past, given, 'role="{}"')
-        transform = Transform(self._require_fitted(), choices, _on_its_device(settings, data), (self._scratch, staging))
-        if paths := frames.as_paths(data):
-            return Transformed(transform, paths)
-        if transforming.is_dask(data):
-            return transform.of_dask(data)
-        return transform.of_polars_lazy(data) if transforming.is_polars_lazy(data) else transform.of_frame(data)
+        owners = self._scratch, staging
+        return Transform(self._require_fitted(), choices, _on_its_device(settings, data), owners).of(data)
+
+    def decode(self, data: Any, *, columns: Mapping[str, str] | None = None, **how: Unpack[How]) -> Any:
+        """Ids back to their values, in data of any kind that `transform` takes. Reserved ids become missing.
+
+        `columns` names, for a column such as a model's predictions, the workflow's column whose ids it holds.
+        """
+        settings = _on_its_device(settings_of(how), data)
+        return Decoding(self._require_fitted(), Choices(), settings, self._scratch, columns or {}).of(data)
 
     @overload
     def fit_transform(self, data: Paths, **how: Unpack[How]) -> Transformed: ...

@@ -3,12 +3,14 @@
 import gc
 import os
 import signal
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from etlcli import __version__
-from etlcli.cli import flags
+from etlcli.cli import data_commands, flags
+from etlcli.cli.terminal import as_text
 from etlcli.errors import EtlError
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class _Etl(click.Group):
         try:
             return super().invoke(ctx)
         except EtlError as error:
-            raise _Mistake(str(error)) from None
+            raise _Mistake(as_text(str(error))) from None
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -39,8 +41,8 @@ def etl() -> None:
     """Turn interaction logs into what recommender trainers read, on CPUs or a GPU.
 
     \b
-    etl generate -o data --preset criteo --rows 1M
-    etl run data/_workflow.yaml data -o out
+    etl init clicks.csv -o workflow.yaml
+    etl run workflow.yaml clicks.csv -o out
     etl schema out --slot-size-array
     """
 
@@ -48,6 +50,7 @@ def etl() -> None:
 def main() -> None:
     # Nothing here multiplies matrices, and OpenBLAS's threads spin while everything else loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up
     # Imports make objects that live to the end, and scanning them takes a fifth of a small run.
     gc.set_threshold(200_000)
@@ -191,6 +194,24 @@ def generate(rows: int, seed: int, files: int | None, workers: int | None, **giv
     output = flags.destination_in(given)
     write_data(choose_shape(**given), rows, seed, files, output, workers, ConsoleProgress())
     click.echo(f"Wrote {rows:,} rows to {output.path}, and their workflow to {output.path}/_workflow.yaml.", err=True)
+
+
+@etl.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that makes a shell complete commands, flags and paths.
+
+    \b
+    etl completion bash >> ~/.bashrc
+    etl completion fish > ~/.config/fish/completions/etl.fish
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(etl, {}, "etl", "_ETL_COMPLETE", f"{shell}_source")
+
+
+for _command in data_commands.COMMANDS:
+    etl.add_command(_command)
 
 
 def _graph(workflow: str, input_settings: tuple[str, ...]) -> "Graph":

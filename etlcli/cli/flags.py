@@ -10,6 +10,7 @@ import click
 if TYPE_CHECKING:
     from etlcli.engine.settings import Settings
     from etlcli.io.folders import Destination
+    from etlcli.io.options import InputOptions
     from etlcli.io.parquet_output import OutputOptions
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -62,8 +63,41 @@ def _files(ctx: click.Context, param: click.Parameter, text: str | None) -> int 
     )
 
 
-def _columns(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+def names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for text in texts for name in text.split(",")))
+
+
+def items(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [item.strip() for text in texts for item in text.split(",")]
+
+
+def numbers(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int]:
+    return [click.IntRange(0, 2**31)(item, param, ctx) for item in items(ctx, param, texts)]
+
+
+def pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    found = [item.rpartition("=") for item in items(ctx, param, texts)]
+    if not all(name and value for name, _, value in found):
+        raise click.BadParameter(f"it takes {param.metavar}")
+    return {name: value for name, _, value in found}
+
+
+def counts_by_name(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    return {name: Count().convert(text, param, ctx) for name, text in pairs(ctx, param, texts).items()}
+
+
+def limits(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, float]]:
+    """Each with its selector. Those for all columns come first, so that the others win."""
+    found = sorted((item.rpartition("=") for item in items(ctx, param, texts)), key=lambda parts: bool(parts[0]))
+    if any(text.lower().lstrip("+-") == "nan" for _, _, text in found):
+        raise click.BadParameter("it takes a number from 0 to 1")
+    return [(name or "*", click.FloatRange(0, 1)(text, param, ctx)) for name, _, text in found]
+
+
+def _settings_like(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from etlcli.io.options import InputOptions
+
+    return [f"{name}=" for name in InputOptions.model_fields if name.startswith(typed)]
 
 
 def _gpus(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
@@ -81,16 +115,30 @@ def _tables(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
     return tables
 
 
-workflow = click.argument("workflow")
-fitted = click.argument("fitted")
+_PATH = click.Path(readable=False)
+"""So that shells complete it. It may also be a glob or a URL."""
+
+workflow = click.argument("workflow", type=_PATH)
+fitted = click.argument("fitted", type=_PATH)
+plain_inputs = all_of(
+    click.argument("inputs", type=_PATH, metavar="INPUT...", nargs=-1, required=True),
+    click.option(
+        "--input",
+        "input_settings",
+        metavar="KEY=VALUE",
+        multiple=True,
+        shell_complete=_settings_like,
+        help="Override an input setting.",
+    ),
+)
+read_as = click.option("--workflow", type=_PATH, metavar="FILE", help="Read the input as this workflow does.")
 inputs = all_of(
-    click.argument("inputs", metavar="INPUT...", nargs=-1, required=True),
-    click.option("--input", "input_settings", metavar="KEY=VALUE", multiple=True, help="Override an input setting."),
+    plain_inputs,
     click.option("--table", "tables", callback=_tables, metavar="NAME=PATH", multiple=True, help="Another side table."),
 )
-only = click.option("--only", callback=_columns, multiple=True, metavar="NODE,...", help="Compute just these nodes.")
+only = click.option("--only", callback=names, multiple=True, metavar="NODE,...", help="Compute just these nodes.")
 destination = all_of(
-    click.option("-o", "--output", "path", metavar="FOLDER", required=True, help="A path or URL to write."),
+    click.option("-o", "--output", "path", type=_PATH, metavar="FOLDER", required=True, help="A path or URL to write."),
     click.option("--overwrite", is_flag=True, help="Replace the folder, if etl wrote it."),
     click.option("--resume", is_flag=True, help="Continue a run that was stopped, if there is one."),
 )
@@ -99,7 +147,7 @@ layout = all_of(
     click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Of the shuffle."),
     click.option("--files", callback=_files, metavar="N|per-input", help="N even files, or one for each input file."),
     click.option(
-        "--partition-by", callback=_columns, multiple=True, metavar="COLUMN,...", help="Write key=value folders."
+        "--partition-by", callback=names, multiple=True, metavar="COLUMN,...", help="Write key=value folders."
     ),
     click.option("--row-group-rows", type=Count(), help="Rows in each row group."),
     click.option("--codec", type=click.Choice(["none", "snappy", "zstd", "gzip", "lz4"]), help="For all columns."),
@@ -113,13 +161,15 @@ how_to_run = all_of(
         "--memory-limit", callback=_size, metavar="SIZE", help="For each whole process; by default what is free."
     ),
     click.option("--gpu-memory-limit", callback=_size, metavar="SIZE", help="The same for the GPU's memory."),
-    click.option("--spill-dir", metavar="FOLDER", help="For what memory cannot hold; by default beside the output."),
+    click.option(
+        "--spill-dir", type=_PATH, metavar="FOLDER", help="For what memory cannot hold; by default beside the output."
+    ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option("--gpus", callback=_gpus, metavar="all|0,1", help="Start a worker on each of these GPUs."),
 )
 
 
-def _taken(cls: Any, given: dict[str, Any], **others: Any) -> Any:
+def taken(cls: Any, given: dict[str, Any], **others: Any) -> Any:
     """Make a dataclass from the flags of its fields' names, which leave `given`."""
     return cls(**{field.name: given.pop(field.name) for field in fields(cls) if field.name not in others}, **others)
 
@@ -127,17 +177,23 @@ def _taken(cls: Any, given: dict[str, Any], **others: Any) -> Any:
 def destination_in(given: dict[str, Any]) -> "Destination":
     from etlcli.io.folders import Destination
 
-    return _taken(Destination, given)
+    return taken(Destination, given)
+
+
+def options_in(given: dict[str, Any]) -> "InputOptions":
+    from etlcli.workflow.graph import input_options
+
+    return input_options(given.get("workflow"), given["input_settings"])
 
 
 def layout_in(given: dict[str, Any]) -> "OutputOptions":
     from etlcli.io.parquet_output import OutputOptions
 
-    return _taken(OutputOptions, given)
+    return taken(OutputOptions, given)
 
 
 def settings_in(given: dict[str, Any]) -> "Settings":
     from etlcli.cli.progress import ConsoleProgress
     from etlcli.engine.settings import Settings
 
-    return _taken(Settings, given, progress=ConsoleProgress())
+    return taken(Settings, given, progress=ConsoleProgress())

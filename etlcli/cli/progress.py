@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import click
 
+from etlcli.cli.terminal import tell
 from etlcli.progress import Counter, Progress
 
 _FIRST_LINE_SECONDS = 5.0
@@ -53,7 +54,7 @@ class ConsoleProgress(Progress):
         self.note(f"{name}: {meter.finished()}")
 
     def note(self, message: str) -> None:
-        click.echo(message, err=True)
+        tell(message)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """What the commands print."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 
 import click
 
 from etlcli import dtypes
+from etlcli.cli.terminal import as_text, print_table
 from etlcli.expr.analysis import input_names
 from etlcli.fields import Tag
 from etlcli.workflow.drawing import shortened
@@ -25,11 +26,11 @@ def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
     for column in schema.columns:
         if Tag.CATEGORICAL in column.tags and Tag.TARGET not in column.tags and column.name not in schema.slots:
             message = "is tagged categorical but is not a slot: no op has bounded its ids."
-            click.echo(f'"{column.name}" {message}', err=True)
+            click.echo(as_text(f'"{column.name}" {message}'), err=True)
 
 
 def print_schema(schema: OutputSchema) -> None:
-    _print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", HEADINGS, schema.as_rows())
+    print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", HEADINGS, schema.as_rows())
     click.echo(f"slot_size_array: {schema.slot_size_array}")
 
 
@@ -43,33 +44,16 @@ def print_plan(graph: Graph, plan: Plan, serving: Plan) -> None:
         )
         for name, node in graph.nodes.items()
     ]
-    _print_table("Graph", ["node", "from", "ops", "columns"], nodes)
+    print_table("Graph", ["node", "from", "ops", "columns"], nodes)
     passes = [
         (f"fit {number}", str(len(requests)), shortened(input_names(x for r in requests.values() for x in r.inputs)))
         for number, requests in enumerate(plan.passes(), 1)
     ]
-    _print_table(
+    print_table(
         "Passes", ["pass", "statistics", "reads"], [*passes, ("transform", "", shortened(input_names(plan.roots)))]
     )
     outputs = [(field.name, dtypes.name_of(field.type), ", ".join(field.tags)) for field, _ in plan.outputs]
-    _print_table("Output schema", ["column", "type", "tags"], outputs)
+    print_table("Output schema", ["column", "type", "tags"], outputs)
     needed = set(serving.request_columns())
     request = [(field.name, dtypes.name_of(field.type)) for field, _ in plan.nodes[INPUT] if field.name in needed]
-    _print_table("Request schema: the input without what feeds only targets", ["column", "type"], request)
-
-
-def _print_table(title: str, headings: list[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(cell if cell.isprintable() else ascii(cell) for cell in row))
-    # Column names are the user's text, never markup.
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000
-    console.print(title, style="bold")
-    console.print(table)
-    console.print()
+    print_table("Request schema: the input without what feeds only targets", ["column", "type"], request)

@@ -1,12 +1,13 @@
 """Makes the readers of a pass: which columns each reads, and how large its batches may be."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from etlcli.engine.engine import Engine
 from etlcli.engine.exchange import Stored
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs
+from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import codable, copies_in, input_names, lineage, rows_of
 from etlcli.expr.evaluate import uses_of
 from etlcli.expr.nodes import Apply, Expr, Grouping, Hash, Lookup, Probe, walk
@@ -17,6 +18,7 @@ class Readers:
     engine: Engine
     stored: list[tuple[Stored, dict[Expr, int]]]
     remembered: dict[str, Runs]
+    sampler_for: Callable[[Sequence[str]], Sampler | None]
     to_remember: dict[str, Runs] = field(default_factory=dict)
     kept: dict[Lookup, KeptIds] = field(default_factory=dict)
     cold: dict[Lookup, Cold] = field(default_factory=dict)
@@ -43,7 +45,18 @@ class Readers:
         cold = {node: each for node, each in self.cold.items() if node in uses}
         uses.update(cold.keys())
         kept = {node: runs for node, runs in self.kept.items() if node in uses}
-        return Reader(engine.workspace, reading, uses, cuts, stored, kept, cold, remembered, to_remember)
+        return Reader(
+            engine.workspace,
+            reading,
+            uses,
+            cuts,
+            stored,
+            kept,
+            cold,
+            remembered,
+            to_remember,
+            self.sampler_for(columns),
+        )
 
 
 def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from etlcli.engine.budget import share_out
 from etlcli.engine.partitions import Reading, natural_edges
 from etlcli.engine.runner import Runner, Stage
 from etlcli.engine.settings import Settings
-from etlcli.errors import EtlError, RowError
+from etlcli.errors import BadRow, RowError
 from etlcli.io.folders import Draft
 from etlcli.io.inputs import Dataset
 from etlcli.store import remote_parquet
@@ -58,7 +58,7 @@ class Engine:
             ) as stage:
                 yield stage
         except RowError as error:
-            raise EtlError(f"{self.dataset.place_of(error.row)}: {error.message}") from None
+            raise BadRow(f"{self.dataset.place_of(error.row)}: {error.message}") from None
 
     def row_bytes(self, columns: Collection[str]) -> int:
         return sum(self._widths[name] for name in columns)

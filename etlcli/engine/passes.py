@@ -23,10 +23,12 @@ from etlcli.engine.engine import Engine
 from etlcli.engine.exchange import Limits, Ranges, Stored, exchange
 from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs, not_hot
+from etlcli.engine.sampling import Sampler
 from etlcli.engine.works import HASHES, REPEAT_BITS, Grouped, Probed, numbered
 from etlcli.expr.analysis import copies_in, input_names, lookups_by_level, rows_of
 from etlcli.expr.nodes import Across, Expr, Grouping, Lookup, Probe, Rows, Unfitted, Whole, apply, walk
 from etlcli.progress import Advance
+from etlcli.stats.profile import Sampled
 from etlcli.store.parcels import Block, discard_all
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
 
@@ -52,8 +54,9 @@ class _Result(NamedTuple):
 class Passes:
     """Lasts through a job, so that what one pass has grouped or kept serves the later ones."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, sampler: Sampler | None = None) -> None:
+        self.engine, self._sampler = engine, sampler
+        self._unsampled = set(sampler.hashed if sampler else ())
         self.kept_bytes = 0
         self._kept: Mapping[tuple[Expr, str], list[KeptRun]] = {}
         self._roots: list[Expr] = []
@@ -97,6 +100,26 @@ class Passes:
         fits = engine.runner.is_local and self._bytes_of(names) <= min(self.room // 2, most)
         return {name: [] for name in names} if fits else {}
 
+    def _sampler_for(self, columns: Sequence[str]) -> Sampler | None:
+        names = [name for name in columns if name in self._unsampled]
+        self._unsampled.difference_update(names)
+        return self._sampler.of(names) if self._sampler and names else None
+
+    def samples(self) -> dict[str, Sampled]:
+        """Once the job is done. The columns that it did not read, or read before it was resumed, get a pass now."""
+        engine, sampler = self.engine, self._sampler
+        assert sampler is not None
+        samples = engine.runner.in_one_process(sampler.gathered)
+        if lacking := [name for name in sampler.hashed if name not in samples]:
+            again = Sampler.start(engine.draft.spill, sampler.of(lacking).hashed, sampler.total, sampler.count)
+            reading = engine.reading(lacking, lacking, engine.batch_rows(lacking))
+            edges = engine.edges(_SCAN_TASKS_PER_THREAD * engine.threads, 64 * engine.budget.capacity.batch_rows)
+            with engine.stage("profile") as stage:
+                watch = partial(again.read, engine.workspace, reading, stage.advance)
+                stage.compute([stage.add(partial(watch, part)) for part in partitions_at(engine.dataset, edges)])
+            samples |= engine.runner.in_one_process(again.gathered)
+        return {name: samples[name] for name in sampler.hashed}
+
     def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
         """Of partitions of the input's rows from `start` on."""
         edges = self.engine.edges(tasks, most_rows)
@@ -115,7 +138,10 @@ class Passes:
         Under its `name`, a resumed run finds the lookups that were spilled. A pass that it would repeat has none.
         `done` are the nodes that later passes need not compute again.
         """
-        engine, readers = self.engine, Readers(self.engine, self.settled(roots), dict(self._remembered))
+        engine, readers = (
+            self.engine,
+            Readers(self.engine, self.settled(roots), dict(self._remembered), self._sampler_for),
+        )
         levels = lookups_by_level(roots, readers.known)
         for node in chain(*levels):
             if runs := self._kept.get((node.key, node.table.file)):

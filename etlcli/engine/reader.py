@@ -17,6 +17,7 @@ from etlcli.engine.cold_keys import Answers
 from etlcli.engine.exchange import Stored
 from etlcli.engine.partitions import Partition, Reading
 from etlcli.engine.resident import Resident
+from etlcli.engine.sampling import Sampler
 from etlcli.expr.evaluate import Evaluation
 from etlcli.expr.nodes import Expr, Lookup
 from etlcli.store.spill import SpillReader
@@ -48,11 +49,13 @@ class Reader:
     cold: Mapping[Lookup, Cold]
     remembered: Mapping[str, Runs]  # by an earlier pass, in order, and so not read again
     to_remember: Mapping[str, Runs]  # only in one process, where the client sees what is added
+    sampler: Sampler | None
 
     def batches(self, partition: Partition) -> Iterator[Evaluation]:
         backend, tables = self.workspace.backend, _Tables(self.workspace, self.cold, partition.first_row)
         readers = [(stored.reader(self.workspace), nodes) for stored, nodes in self.stored]
-        for start, batch in self._cut(self.reading.batches(self.workspace, partition)):
+        batches = self.reading.batches(self.workspace, partition)
+        for start, batch in self._cut(self.sampler.watching(backend, batches) if self.sampler else batches):
             for name, earlier in self.to_remember.items():
                 earlier.append((start, batch.columns[name]))
             for name, earlier in self.remembered.items():

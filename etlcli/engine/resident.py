@@ -10,7 +10,7 @@ from etlcli.backends import keys
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.expr.nodes import Lookup, Probe, Whole
-from etlcli.stats.key_file import Checksum, KeyFile
+from etlcli.stats.key_file import KEYS, KeyFile
 from etlcli.store.workspace import Workspace
 
 _T = TypeVar("_T")
@@ -66,7 +66,13 @@ class Resident:
         return self._loaded(computed, node.table.file, node.column, node.function, node.arguments)
 
     def _column(self, table: KeyFile, name: str) -> Column:
-        return self._loaded(lambda: table.read_columns(self._workspace, [name], range(table.rows))[0], table.file, name)
+        def loaded() -> Column:
+            [column] = table.read_columns(self._workspace, [name], range(table.rows))
+            if name == KEYS:
+                table.verify_keys(self._workspace, [keys.between(column.values, 0, table.size)])
+            return column
+
+        return self._loaded(loaded, table.file, name)
 
     def _index(self, vocabulary: KeyFile, size: int) -> KeyIndex:
         workspace, backend = self._workspace, self._workspace.backend
@@ -74,8 +80,7 @@ class Resident:
         values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
         del parts
         if size == vocabulary.size:  # Otherwise those who spill the rest check it.
-            (checksum := Checksum(backend)).add(values)
-            vocabulary.verify(workspace, checksum.total)
+            vocabulary.verify_keys(workspace, [values])
         return KeyIndex.of(backend, values)
 
     def _loaded(self, load: Callable[[], _T], *name: object) -> _T:

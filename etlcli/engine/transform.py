@@ -104,7 +104,9 @@ class _Transformer:
             del block
 
 
-def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions) -> Written:
+def transform_pass(
+    passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str = "transform"
+) -> Written:
     engine, roots = passes.engine, [output.expr for output in outputs]
     journal, rows, columns = engine.draft.journal, rows_of(roots[0]), input_names(roots)
     gained, copies = growth(roots)
@@ -123,20 +125,22 @@ def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOp
 
     if (total := journal.result(note := journal.note("transformed"))) is None:
         layout = Layout(*journal.decided("transform layout", laid_out))
-        note.write(total := _written(passes, outputs, layout, sink, row_bytes))
+        note.write(total := _written(passes, name, outputs, layout, sink, row_bytes))
     if lost := set(Written(*total).paths) - set(files.names_under(engine.draft.folder)):
         raise EtlError(f"{engine.draft.folder}/{min(lost)}: was written, but has gone; run again without --resume")
     return Written(*total)
 
 
-def _written(passes: Passes, outputs: Sequence[Feature], layout: Layout, sink: Sink, row_bytes: int) -> Written:
+def _written(
+    passes: Passes, name: str, outputs: Sequence[Feature], layout: Layout, sink: Sink, row_bytes: int
+) -> Written:
     engine, roots = passes.engine, [output.expr for output in outputs]
     partitions = partitions_at(engine.dataset, layout.read_edges)
     numbers = iter(range(sum(map(len, layout.tasks))))
     tasks = [[Part(next(numbers), rows) for rows in sizes] for sizes in layout.tasks]
     with ExitStack() as stack:
-        reader = stack.enter_context(passes.readers("transform", roots, partitions)).of(roots)
-        with engine.stage("transform") as stage:
+        reader = stack.enter_context(passes.readers(name, roots, partitions)).of(roots)
+        with engine.stage(name) as stage:
             transformer = _Transformer(reader, outputs, sink, stage.advance)
             if layout.first_rows is None:
                 journal = engine.draft.journal

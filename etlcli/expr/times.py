@@ -75,3 +75,8 @@ def truncated(time: Value, unit: str) -> Expr:
     if unit == "week":
         return (whole(time, DAY) - part(time, "isodow") + 1) * DAY
     return whole(time, SECONDS[unit]) * SECONDS[unit]
+
+
+def epoch_unit(low: float, high: float) -> str | None:
+    """What numbers count since 1970, if in some unit they all fall between 1990 and 2100."""
+    return next((unit for unit, ticks in TICKS_PER_SECOND.items() if 6.3e8 * ticks < low <= high < 4.1e9 * ticks), None)

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from etlcli import __version__
 from etlcli.errors import EtlError
 from etlcli.io.targets import Target, target_at
 from etlcli.progress import Progress
@@ -37,6 +38,11 @@ class Draft:
     spill: str  # removed when the process ends in any way that it can see coming
     spill_journal: Journal  # of the work whose results are in there
 
+    def within(self, name: str) -> "Draft":
+        """For one of several outputs, each in a folder of its own."""
+        files.make_folder(f"{self.folder}/{name}")
+        return Draft(f"{self.folder}/{name}", self.journal.within(name), self.spill, self.spill_journal.within(name))
+
 
 def build_folder(
     destination: Destination,
@@ -50,7 +56,7 @@ def build_folder(
     """`job` holds, as JSON data under names for the user, all that the result depends on."""
     target = target_at(files.checked(destination.path))
     target.refuse_to_hold(inputs)
-    digests = {name: _digest(part) for name, part in job.items()}
+    digests = {name: _digest(part) for name, part in {**job, "version of etl": __version__}.items()}
     if destination.resume and target.job() == _digest(digests) and not _attempts(target):
         progress.note(f"{target.given} is complete already.")
         return None

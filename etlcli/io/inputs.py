@@ -241,8 +241,11 @@ class Input:
             # Text has no unit or time zone of its own.
             return dtypes.with_element(dtype, fitted) if pa.types.is_timestamp(fitted) else dtype
         stored, declared = self._names_in(path)[name], self.declared.get(name, "")
-        if dtypes.is_text(stored) and is_for_text(declared):
-            raise EtlError(f'{path}: column "{name}" is declared as {declared}, which applies only to text files')
+        if is_for_text(declared) and not (stored in (declared_type(declared), pa.null()) or dtypes.is_time(stored)):
+            raise EtlError(
+                f'{path}: column "{name}" is {dtypes.name_of(stored)}, and {declared} applies only to text files; '
+                "Cast reads times from other files, and `etl split --workflow` writes them as times"
+            )
         return stored
 
 

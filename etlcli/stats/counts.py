@@ -34,20 +34,20 @@ class _Run(NamedTuple):
     counts: Array | None
 
 
-class _Counter(Accumulator):
+class Counter(Accumulator):
     def __init__(self, workspace: Workspace, dtype: np.dtype | None) -> None:
         self._workspace, self._dtype = workspace, dtype
-        self._index = KeyIndex(workspace.backend, dtype)
+        self.index = KeyIndex(workspace.backend, dtype)
         self._rows = self._present = 0
         self._spilled: list[str] = []
 
     def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
         for i, column in enumerate(inputs):
             self._rows += len(column.values)
-            self._index.add(column, out=positions.get(i))
+            self.index.add(column, out=positions.get(i))
 
     def memory(self) -> int:
-        return _memory_of(self._index)
+        return _memory_of(self.index)
 
     def spill(self) -> None:
         values, counts = self._drained()
@@ -56,12 +56,12 @@ class _Counter(Accumulator):
         )
 
     def run(self) -> _Run:
-        values, counts = self._drained() if self._index.size else (None, None)
+        values, counts = self._drained() if self.index.size else (None, None)
         return _Run(self._rows, self._present, self._spilled, values, counts)
 
     def _drained(self) -> Counted:
-        values, counts = self._index.values(), self._index.counts()
-        self._index = KeyIndex(self._workspace.backend, self._dtype)
+        values, counts = self.index.values(), self.index.counts()
+        self.index = KeyIndex(self._workspace.backend, self._dtype)
         self._present += int(counts.sum())
         return values, counts
 
@@ -87,14 +87,13 @@ class Counts(Statistic[Vocabulary]):
             raise EtlError(f"it has {dtypes.name_of(self.key_type)} keys in one node and {other.key_type} in another")
         return replace(self, key_type=shared)
 
-    def start(self, workspace: Workspace) -> Accumulator:
-        return _Counter(workspace, self._dtype)
+    def start(self, workspace: Workspace) -> Counter:
+        return Counter(workspace, self._dtype)
 
     def finish(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
     ) -> Finished[Vocabulary]:
         backend, counted = workspace.backend, [_Run(*run) for run in runs]
-        held = [(run.values, run.counts) for run in counted if run.counts is not None]
         spilled = [path for run in counted for path in run.spilled]
         rows, present = sum(run.rows for run in counted), sum(run.present for run in counted)
 
@@ -103,25 +102,36 @@ class Counts(Statistic[Vocabulary]):
                 workspace, file_stem, self.key_type, self.first_id, self._first(parts), rows, present
             )
 
-        reader = SpillReader(spilled)
-        whole = None
-        if len(held) == 1 and not spilled:
-            whole = held[0]
-        elif not reader.size(_SHARDS).rows:
-            whole = self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
-        if whole is None:
-            own = _spill(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)), _SHARDS)
-            vocabulary = written(rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own))))
-            discard(own)
-            return Finished(vocabulary, spent=spilled)
-        values, counts = keys.by_falling_count(backend, *self._frequent(workspace, whole))
-        del whole
-        vocabulary = written(iter([(values, counts)]))
+        if (whole := self._ranked_in_memory(workspace, counted)) is None:
+            return Finished(written(self._ranked_on_disk(workspace, counted)), spent=spilled)
+        values, vocabulary = whole[0], written(iter([whole]))
         if spilled or not want_ranks:
             return Finished(vocabulary, spent=spilled)
         index = KeyIndex.of(backend, keys.between(values, 0, vocabulary.size))
         seen = (backend.xp.empty(0, np.int8) if run.values is None else run.values for run in counted)
         return Finished(vocabulary, [index.find(Column(distinct), 0, -1, -1) for distinct in seen])
+
+    def ranked(self, workspace: Workspace, runs: Sequence[Sequence[Any]]) -> Iterator[Counted]:
+        """The keys by falling count and rising value, in parts that fit in memory."""
+        whole = self._ranked_in_memory(workspace, counted := [_Run(*run) for run in runs])
+        return self._ranked_on_disk(workspace, counted) if whole is None else iter([whole])
+
+    def _ranked_in_memory(self, workspace: Workspace, counted: list[_Run]) -> Counted | None:
+        held, spilled = _held_and_spilled(counted)
+        whole: Counted | None = None
+        if len(held) == 1 and not spilled:
+            whole = held[0]
+        elif not (reader := SpillReader(spilled)).size(_SHARDS).rows:
+            whole = self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
+        return whole and keys.by_falling_count(workspace.backend, *self._frequent(workspace, whole))
+
+    def _ranked_on_disk(self, workspace: Workspace, counted: list[_Run]) -> Iterator[Counted]:
+        held, spilled = _held_and_spilled(counted)
+        own = _spill(workspace, chain(held, read_keys(workspace, SpillReader(spilled), _UNSHARDED)), _SHARDS)
+        try:
+            yield from rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own)))
+        finally:
+            discard(own)
 
     def _merged(self, workspace: Workspace, parts: Iterator[Counted]) -> Counted | None:
         """None if the distinct keys outgrow a task's memory."""
@@ -166,6 +176,11 @@ class Counts(Statistic[Vocabulary]):
             if left is not None and (left := left - len(counts)) == 0:
                 return
             del values, counts
+
+
+def _held_and_spilled(counted: list[_Run]) -> tuple[list[Counted], list[str]]:
+    held = [(run.values, run.counts) for run in counted if run.counts is not None]
+    return held, [path for run in counted for path in run.spilled]
 
 
 def _memory_of(index: KeyIndex) -> int:

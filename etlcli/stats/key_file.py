@@ -1,7 +1,6 @@
 """A Parquet file of the fitted workflow with a row for each key, in the column `value`."""
 
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 import numpy as np
@@ -17,6 +16,9 @@ from etlcli.errors import EtlError
 from etlcli.stats.base import Fit
 from etlcli.store import files, remote_parquet
 from etlcli.store.workspace import Workspace
+
+KEYS = ""
+"""Stands for the column `value`, since a table may have another column of that name."""
 
 
 class KeyFile(Fit):
@@ -35,13 +37,12 @@ class KeyFile(Fit):
     def stem(self) -> str:
         return PurePath(self.file).stem
 
-    @abstractmethod
     def stored(self, name: str) -> pa.Field:
-        """One of its other columns."""
+        return pa.field("value", dtypes.from_name(self.key_type)) if name == KEYS else pa.field(name, pa.int64())
 
-    @abstractmethod
     def bytes_of(self, name: str) -> int:
         """What all of that column takes in memory."""
+        return 8 * self.size + (self.text_bytes if name == KEYS else 0)
 
     def entry(self, folder: str) -> files.Entry:
         if (entry := files.describe(f"{folder}/{self.file}")) is None:
@@ -52,20 +53,20 @@ class KeyFile(Fit):
 
     def read(self, workspace: Workspace, rows: range) -> Iterator[Array | Strings]:
         """The keys at these positions, in order."""
-        for [column] in self._blocks(
-            workspace, [pa.field("value", dtypes.from_name(self.key_type))], self.text_bytes, rows
-        ):
-            yield column.values
+        return (column.values for [column] in self.blocks(workspace, [KEYS], rows))
 
     def read_columns(self, workspace: Workspace, names: Sequence[str], rows: range) -> list[Column]:
-        fields = list(map(self.stored, names))
         if not rows:
-            return [columns.all_missing(workspace.backend, field.type, 0) for field in fields]
-        blocks = self._blocks(workspace, fields, sum(map(self.bytes_of, names)), rows)
+            return [columns.all_missing(workspace.backend, self.stored(name).type, 0) for name in names]
+        blocks = self.blocks(workspace, names, rows)
         return [columns.concatenate(workspace.backend, parts) for parts in zip(*blocks, strict=True)]
 
-    def _blocks(self, workspace: Workspace, fields: list[pa.Field], size: int, rows: range) -> Iterator[list[Column]]:
-        folder = workspace.folder_of(self.file)
+    def blocks(self, workspace: Workspace, names: Sequence[str], rows: range) -> Iterator[list[Column]]:
+        folder, fields, size = (
+            workspace.folder_of(self.file),
+            list(map(self.stored, names)),
+            sum(map(self.bytes_of, names)),
+        )
         file = remote_parquet.describe(KeyFile.entry(self, folder))
         if any(field.name not in file.types for field in fields) or file.rows != self.rows:
             raise self.changed(folder)
@@ -77,6 +78,12 @@ class KeyFile(Fit):
         """`total` is the sum of the `Checksum`s of all the keys."""
         if in_hex(total) != self.checksum:
             raise self.changed(workspace.folder_of(self.file))
+
+    def verify_keys(self, workspace: Workspace, parts: Iterable[Array | Strings]) -> None:
+        checksum = Checksum(workspace.backend)
+        for values in parts:
+            checksum.add(values)
+        self.verify(workspace, checksum.total)
 
     def changed(self, folder: str) -> EtlError:
         return EtlError(f"{folder}/{self.file}: is not the file that was fitted; it was changed")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -76,6 +76,32 @@ class _Sorter(Accumulator):
         return self._runs, self._spilled
 
 
+class _Ranked:
+    def __init__(self, workspace: Workspace, runs: Sequence[Sequence[Any]], dtype: np.dtype) -> None:
+        self._workspace, self._dtype = workspace, dtype
+        self._held = [run for held, _ in runs for run in held]
+        self._spilled = [part for _, parts in runs for part in parts]
+        self.spent = [path for paths, _ in self._spilled for path in paths]
+        self.count = int(self.at_most(np.array([2**63 - 1]))[0])
+
+    def _runs(self) -> Iterator[Block]:
+        yield from self._held
+        for paths, count in self._spilled:
+            yield from map(Delivery(self._workspace, [Parcel({}, 0, paths)]).whole, range(count))
+
+    def at_most(self, candidates: Array) -> Array:
+        backend = self._workspace.backend
+        on_device, totals = backend.to_device(candidates), backend.xp.zeros(len(candidates), np.int64)
+        for words, counts in self._runs():
+            places = backend.xp.searchsorted(words.array, on_device, "right")
+            totals += counts.array.take(places - 1) * (places > 0)
+        return backend.to_host(totals)
+
+    def values_of(self, words: Array) -> list[Any]:
+        backend = self._workspace.backend
+        return keys.from_keys(backend, keys.to_keys(backend, backend.to_device(words), 0), self._dtype).tolist()  # type: ignore[union-attr]
+
+
 @dataclass(frozen=True)
 class Quantiles(Statistic[QuantilesFit]):
     dtype: np.dtype  # int64, uint64 or float64
@@ -89,24 +115,9 @@ class Quantiles(Statistic[QuantilesFit]):
     def finish(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
     ) -> Finished[QuantilesFit]:
-        backend, spilled = workspace.backend, [part for _, parts in runs for part in parts]
-
-        def sorted_runs() -> Iterator[Block]:
-            yield from (run for held, _ in runs for run in held)
-            for paths, count in spilled:
-                yield from map(Delivery(workspace, [Parcel({}, 0, paths)]).whole, range(count))
-
-        def at_most(candidates: Array) -> Array:
-            on_device, totals = backend.to_device(candidates), backend.xp.zeros(len(candidates), np.int64)
-            for words, counts in sorted_runs():
-                places = backend.xp.searchsorted(words.array, on_device, "right")
-                totals += counts.array.take(places - 1) * (places > 0)
-            return backend.to_host(totals)
-
-        def values_of(words: Array) -> list[Any]:
-            return keys.from_keys(backend, keys.to_keys(backend, backend.to_device(words), 0), self.dtype).tolist()  # type: ignore[union-attr]
-
-        if not (count := int(at_most(np.array([2**63 - 1]))[0])):
+        ranked = _Ranked(workspace, runs, self.dtype)
+        at_most, values_of = ranked.at_most, ranked.values_of
+        if not (count := ranked.count):
             raise EtlError("has no values to learn from: every row is missing")
         places = [(count - 1) * fraction for fraction in self.fractions]
         ranks = np.array([math.floor(place) for place in places])
@@ -119,9 +130,46 @@ class Quantiles(Statistic[QuantilesFit]):
         if not all(map(math.isfinite, values)):
             raise EtlError("has an infinite quantile; Clip it first")
         edges = sorted({_between(low, high) for low, high in zip(own, following, strict=True) if low < high})
-        return Finished(
-            QuantilesFit(count=count, values=values, edges=edges), spent=[path for part in spilled for path in part[0]]
+        return Finished(QuantilesFit(count=count, values=values, edges=edges), spent=ranked.spent)
+
+
+class Cut(NamedTuple):
+    value: int | float
+    ties: int  # the values equal to it
+    ties_before: int  # those of them that are before the cut
+
+
+class CutsFit(Fit):
+    cuts: list[Cut | None]  # None where all values are before it
+
+    def identity(self) -> object:
+        return self.cuts
+
+
+@dataclass(frozen=True)
+class Cuts(Statistic[CutsFit]):
+    """Where to cut the sorted values so that each fraction of them, to the nearest one, comes before."""
+
+    dtype: np.dtype
+    fractions: tuple[Fraction, ...]
+
+    fit_type = CutsFit
+
+    def start(self, workspace: Workspace) -> Accumulator:
+        return _Sorter(workspace, self.dtype)
+
+    def finish(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
+    ) -> Finished[CutsFit]:
+        ranked = _Ranked(workspace, runs, self.dtype)
+        ranks = np.array([math.floor(ranked.count * fraction + Fraction(1, 2)) for fraction in self.fractions])
+        words = _words_at(ranked.at_most, np.minimum(ranks, ranked.count - 1))
+        below = ranked.at_most(words - 1) * (words > -(2**63))
+        found = zip(
+            ranked.values_of(words), (ranked.at_most(words) - below).tolist(), (ranks - below).tolist(), strict=True
         )
+        cuts = [Cut(*cut) if rank < ranked.count else None for rank, cut in zip(ranks, found, strict=True)]
+        return Finished(CutsFit(cuts=cuts), spent=ranked.spent)
 
 
 def _words_at(at_most: Callable[[Array], Array], ranks: Array) -> Array:

@@ -50,10 +50,12 @@ class Table(KeyFile):
         return [self.rows, self.checksum, *map(rounded, self.summary)]
 
     def stored(self, name: str) -> pa.Field:
+        if name not in self.columns:
+            return super().stored(name)
         return pa.field(self.columns[name].stored_as, dtypes.from_name(self.columns[name].type))
 
     def bytes_of(self, name: str) -> int:
-        return self.columns[name].bytes
+        return self.columns[name].bytes if name in self.columns else super().bytes_of(name)
 
     def entry(self, folder: str) -> files.Entry:
         if files.fingerprint(entry := super().entry(folder), _CHECKED_BYTES) != self.fingerprint:
@@ -61,7 +63,7 @@ class Table(KeyFile):
         return entry
 
 
-class _Collector(Accumulator):
+class Collector(Accumulator):
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._held: list[Block] = []
@@ -83,6 +85,11 @@ class _Collector(Accumulator):
         return self._spilled, self._held
 
 
+def collected(workspace: Workspace, runs: Sequence[Sequence[Any]]) -> Iterator[Block]:
+    for spilled, held in runs:
+        yield from chain(Delivery(workspace, [Parcel({}, 0, spilled)]).read(0), held)
+
+
 @dataclass(frozen=True)
 class Listing(Statistic[Table]):
     """Stores its inputs, in row order: distinct keys, and then a column for each of `types`."""
@@ -94,7 +101,7 @@ class Listing(Statistic[Table]):
     fit_type = Table
 
     def start(self, workspace: Workspace) -> Accumulator:
-        return _Collector(workspace)
+        return Collector(workspace)
 
     def finish(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
@@ -108,15 +115,14 @@ class Listing(Statistic[Table]):
 
         def blocks() -> Iterator[Block]:
             nonlocal text_bytes
-            for spilled, held in runs:
-                for block in chain(Delivery(workspace, [Parcel({}, 0, spilled)]).read(0), held):
-                    block = list(map(_stored_as, block, types))
-                    if (valid := block[0].valid) is not None and not valid.all():
-                        of_missing_key.append(_rows_of(backend, block, ~valid))
-                        block = _rows_of(backend, block, valid)
-                    checksum.add(block[0].values)
-                    text_bytes += text_bytes_of(keys.between(block[0].values, 0, rows_in(block)))
-                    yield block
+            for block in collected(workspace, runs):
+                block = list(map(_stored_as, block, types))
+                if (valid := block[0].valid) is not None and not valid.all():
+                    of_missing_key.append(_rows_of(backend, block, ~valid))
+                    block = _rows_of(backend, block, valid)
+                checksum.add(block[0].values)
+                text_bytes += text_bytes_of(keys.between(block[0].values, 0, rows_in(block)))
+                yield block
             yield from of_missing_key
 
         def batches() -> Iterator[Batch]:

@@ -28,12 +28,6 @@ class Vocabulary(KeyFile):
     def identity(self) -> object:
         return [self.size, self.missing_count, self.rare_count, self.checksum]
 
-    def stored(self, name: str) -> pa.Field:
-        return pa.field(name, dtypes.from_name(self.key_type) if name == "value" else pa.int64())
-
-    def bytes_of(self, name: str) -> int:
-        return 8 * self.size + (self.text_bytes if name == "value" else 0)
-
 
 def write_vocabulary(
     workspace: Workspace,

@@ -25,6 +25,9 @@ class Journal:
         files.make_folder(folder)
         self._earlier = {entry.path for entry in files.children(folder)}
 
+    def within(self, name: str) -> "Journal":
+        return Journal(f"{self._folder}/{name}")
+
     def note(self, *name: object) -> Note:
         return Note(f"{self._folder}/{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:24]}.json")
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,9 +17,11 @@ from etlcli.engine import resident
 from etlcli.engine.batching import growth
 from etlcli.engine.transform import output_column
 from etlcli.errors import EtlError, RowError
-from etlcli.expr.analysis import global_groupings, rows_of, uses_position
+from etlcli.expr.analysis import global_groupings, input_names, rows_of, uses_position
 from etlcli.expr.evaluate import Evaluation, uses_of
 from etlcli.expr.nodes import SourceRows
+from etlcli.fields import Field
+from etlcli.ops.base import Feature
 from etlcli.progress import Progress
 from etlcli.store.workspace import Workspace
 from etlcli.workflow.applying import Application, Choices
@@ -29,22 +32,29 @@ _WATCHED = weakref.WeakSet[Fitted]()
 
 
 class Direct:
-    def __init__(self, fitted: Fitted, frame: HeldRows, choices: Choices, progress: Progress) -> None:
-        self._fitted, self._frame, self._progress = fitted, frame, progress
+    def __init__(
+        self, fitted: Fitted, frame: HeldRows, outputs: list[Feature], fields: Sequence[Field], progress: Progress
+    ) -> None:
+        """`fields` have the types to read the frame's columns as."""
+        self._fitted, self._frame, self._progress, self._outputs = fitted, frame, progress, outputs
+        self._roots, types = [x for _, x in outputs], {field.name: field.type for field in fields}
+        self._read = pa.schema((name, types[name]) for name in input_names(self._roots, table=""))
+        self._is_grouped = bool(global_groupings(self._roots))
+        self.schema = pa.schema(field.as_arrow() for field, _ in self._outputs)
+        self.keeps_rows = isinstance(rows_of(self._roots[0]), SourceRows)
+
+    @classmethod
+    def transform(cls, fitted: Fitted, frame: HeldRows, choices: Choices, progress: Progress) -> "Direct":
         application = Application(fitted, frame, choices, progress)
-        needed, situation = application.needed[""], application.standing.situation(fitted, [frame.rows])
+        situation = application.standing.situation(fitted, [frame.rows])
         fields = application.sources.inputs[""].fields_as_fitted(
-            fitted.columns[""], needed, application.first.key_columns()
+            fitted.columns[""], application.needed[""], application.first.key_columns()
         )
         if fields == fitted.columns[""]:
             plan = fitted.plan(application.graph, situation)
         else:
             plan = make_plan(application.graph, {**fitted.columns, "": fields}, application.fits, situation)
-        self._outputs, types = application.outputs_of(plan), {field.name: field.type for field in fields}
-        self._roots, self._read = [x for _, x in self._outputs], pa.schema((name, types[name]) for name in needed)
-        self._is_grouped = bool(global_groupings(self._roots))
-        self.schema = pa.schema(field.as_arrow() for field, _ in self._outputs)
-        self.keeps_rows = isinstance(rows_of(self._roots[0]), SourceRows)
+        return cls(fitted, frame, application.outputs_of(plan), fields, progress)
 
     @property
     def is_row_wise(self) -> bool:

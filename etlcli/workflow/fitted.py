@@ -22,6 +22,7 @@ from etlcli.stats.base import Fit
 from etlcli.stats.extremes import ExtremesFit
 from etlcli.stats.key_file import KeyFile
 from etlcli.stats.moments import MomentsFit
+from etlcli.stats.profile import Profile
 from etlcli.stats.quantiles import QuantilesFit
 from etlcli.stats.table import Table
 from etlcli.stats.vocabulary import Vocabulary
@@ -34,6 +35,7 @@ from etlcli.workflow.schema import SCHEMA_FILE, OutputSchema
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+PROFILE_FILE = "profile.json"
 WORKFLOW_FOLDER = "_workflow"
 """Where `etl run` puts the fitted workflow inside its output."""
 
@@ -123,6 +125,14 @@ class Fitted:
             self._plans[key] = plan
         return self._plans[key]
 
+    def profile(self) -> Profile:
+        try:
+            return Profile.model_validate_json(files.read_bytes(path := f"{self.folder}/{PROFILE_FILE}"))
+        except FileNotFoundError:
+            raise EtlError(f"{path}: this profile of the fitted workflow is missing") from None
+        except ValueError as error:
+            raise _damaged(path, error) from None
+
     def read_columns(self, graph: Graph) -> list[str]:
         """Those of the input that the workflow, or that part of it, uses."""
         return self.plan(graph, Situation("eval", False)).input_columns()
@@ -164,6 +174,10 @@ def save_fitted(
     return schema.workflow_id
 
 
+def save_profile(folder: str, profile: Profile) -> None:
+    files.write_bytes(f"{folder}/{PROFILE_FILE}", f"{profile.model_dump_json()}\n".encode(), sync=True)
+
+
 def _type_name(dtype: pa.DataType) -> str:
     return dtypes.name_of(dtype if dtypes.is_computable(dtype) else dtypes.with_element(dtype, pa.null()))
 
@@ -175,11 +189,15 @@ def load_fitted(folder: str, input_settings: Sequence[str] = (), graph: Graph | 
     return Fitted(manifest, graph, files.absolute(home))
 
 
+def fitted_in(folder: str) -> str | None:
+    """The folder itself or its `_workflow`, whichever is a fitted workflow."""
+    return next((at for at in (folder, f"{folder}/{WORKFLOW_FOLDER}") if files.exists(f"{at}/{MANIFEST_FILE}")), None)
+
+
 def _load_manifest(folder: str) -> tuple[Manifest, str]:
     """With the folder that it is in."""
     require_complete(folder := files.checked(folder))
-    home = next((at for at in (folder, f"{folder}/{WORKFLOW_FOLDER}") if files.exists(f"{at}/{MANIFEST_FILE}")), None)
-    if home is None:
+    if (home := fitted_in(folder)) is None:
         raise EtlError(f"{folder}: is not a fitted workflow; `etl fit` and `etl run` write one")
     path = f"{home}/{MANIFEST_FILE}"
     try:
@@ -198,7 +216,7 @@ def copy_fitted(fitted: Fitted, output: Destination) -> None:
     names = [fit.file for fit in fitted.manifest.statistics.values() if isinstance(fit, KeyFile)]
 
     def build(draft: Draft) -> None:
-        for name in [*names, MANIFEST_FILE]:
+        for name in [*names, PROFILE_FILE, MANIFEST_FILE]:
             files.make_folder(f"{draft.folder}/{name}".rpartition("/")[0])
             with files.writing(f"{draft.folder}/{name}", sync=True) as local:
                 files.download(f"{fitted.folder}/{name}", local)

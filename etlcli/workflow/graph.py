@@ -126,9 +126,7 @@ def build_graph(
 ) -> Graph:
     """`input_settings` are KEY=VALUE overrides of the `input` section, and `frames` take the place of tables' paths."""
     spec = document.validated(WorkflowSpec, document.data, (), "the workflow")
-    overrides = dict(map(_parse_setting, input_settings))
-    document = replace(document, flags={(INPUT, key): f"--input {key}" for key in overrides})
-    options = document.validated(InputOptions, spec.input | overrides, (INPUT,), INPUT)
+    document, options = _with_options(document, spec.input, input_settings)
     if INPUT in spec.nodes:
         raise document.error(("nodes", INPUT), f'"{INPUT}" stands for the input files, so no node can have that name')
     nodes = {name: _node(document, name, data) for name, data in spec.nodes.items()}
@@ -144,6 +142,21 @@ def build_graph(
         if name not in used:
             raise document.error(("nodes", name), f'the node "{name}" feeds no output; add it to output or remove it')
     return Graph(document, options, tables, nodes, spec.output)
+
+
+def input_options(workflow: str | None, input_settings: Sequence[str]) -> InputOptions:
+    """Those of the flags, over those of a workflow file."""
+    if workflow is None:
+        return _with_options(Document("--input", {}), {}, input_settings)[1]
+    return build_graph(Document.read(workflow), input_settings).options
+
+
+def _with_options(
+    document: Document, section: dict[str, Any], settings: Sequence[str]
+) -> tuple[Document, InputOptions]:
+    overrides = dict(map(_parse_setting, settings))
+    document = replace(document, flags={(INPUT, key): f"--input {key}" for key in overrides})
+    return document, document.validated(InputOptions, section | overrides, (INPUT,), INPUT)
 
 
 def _used(nodes: dict[str, Node], output: Sequence[str]) -> set[str]:

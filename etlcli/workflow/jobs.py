@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-import etlcli
+from etlcli import dtypes
 from etlcli.engine.engine import Engine
 from etlcli.engine.runner import Runner
+from etlcli.engine.sampling import Sampler
 from etlcli.engine.settings import Settings
 from etlcli.engine.transform import transform_pass
 from etlcli.io.folders import Destination, Draft, build_folder
@@ -16,7 +17,7 @@ from etlcli.ops.base import Feature
 from etlcli.ops.registry import require_installed
 from etlcli.store import files
 from etlcli.workflow.applying import Application, Choices
-from etlcli.workflow.fitted import WORKFLOW_FOLDER, FitFile, Fitted, load_schema, save_fitted
+from etlcli.workflow.fitted import WORKFLOW_FOLDER, FitFile, Fitted, load_schema, save_fitted, save_profile
 from etlcli.workflow.graph import Graph
 from etlcli.workflow.learning import Learning
 from etlcli.workflow.plan import Plan
@@ -60,7 +61,14 @@ def fit(
             columns, datasets = sources.read(needed, first, None, settings, runner, draft)
             files.make_folder(folder := f"{draft.folder}/{WORKFLOW_FOLDER}" if options else draft.folder)
             engine = Engine(settings, runner, datasets[""], draft, folder)
-            learning = Learning(engine, datasets, partial(make_plan, graph, columns), {})
+            keys = first.key_columns()
+            hashed = {
+                name: name in keys or dtypes.is_text(dtypes.element(dtype))
+                for name, dtype in engine.dataset.types.items()
+                if dtypes.is_computable(dtype)
+            }
+            sampler = Sampler.start(draft.spill, hashed, engine.dataset.rows)
+            learning = Learning(engine, datasets, partial(make_plan, graph, columns), {}, sampler)
             if options:
                 options.check([field for field, _ in learning.plan.outputs])
             learning.learn(then_transform=options is not None)
@@ -72,6 +80,7 @@ def fit(
             workflow_id = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
             if options:
                 _write(learning, outputs, options, workflow_id)
+            save_profile(folder, learning.profile())
             return engine
 
         job = {"workflow": graph.as_data(), "output flags": options and asdict(options)}
@@ -138,7 +147,7 @@ def _built(
             runner.require(partial(require_installed, graph.plug_ins))
         device = build(draft).workspace.device
 
-    whole_job = {**job, "input": sources.fingerprint(), "version of etl": etlcli.__version__}
+    whole_job = {**job, "input": sources.fingerprint()}
     inputs = [*sources.paths, *read_here, *read_by_tasks]
     build_folder(output, whole_job, checked_build, settings.progress, inputs, settings.spill_dir, not runner.is_local)
     return Result(load_schema(output.path), device)

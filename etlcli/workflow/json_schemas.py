@@ -7,6 +7,7 @@ from typing import Any
 
 from etlcli.io.options import InputOptions
 from etlcli.ops.registry import OPS
+from etlcli.stats.profile import Profile
 from etlcli.workflow.fitted import Manifest
 from etlcli.workflow.graph import NodeSpec, TableSpec, WorkflowSpec
 from etlcli.workflow.schema import OutputSchema
@@ -17,6 +18,7 @@ def json_schemas() -> dict[str, dict[str, Any]]:
         "workflow": _workflow(),
         "output": OutputSchema.model_json_schema(),
         "manifest": Manifest.model_json_schema(),
+        "profile": Profile.model_json_schema(),
     }
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return {f"{name}.schema.json": dialect | schema for name, schema in schemas.items()}

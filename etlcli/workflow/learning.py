@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from etlcli.engine.engine import Engine
 from etlcli.engine.fit import Kept, bytes_of, fit_pass
 from etlcli.engine.passes import Passes
+from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import table_of
 from etlcli.io.inputs import Dataset
 from etlcli.ops.base import Feature
 from etlcli.stats.base import Fit
+from etlcli.stats.profile import ColumnProfile, Profile
 from etlcli.workflow.plan import Plan
 
 
@@ -19,9 +21,10 @@ class Learning:
         datasets: Mapping[str, Dataset],
         planned: Callable[[Mapping[str, Fit]], Plan],
         fits: Mapping[str, Fit],
+        sampler: Sampler | None = None,
     ) -> None:
         self._engine, self._datasets, self._planned = engine, datasets, planned
-        self._passes = {"": Passes(engine)}
+        self._passes = {"": Passes(engine, sampler)}
         self._kept: Kept = {}
         self.fits, self.plan = dict(fits), planned(fits)
 
@@ -44,6 +47,12 @@ class Learning:
         for table in [table for table in self._passes if table]:
             self._passes.pop(table).expect([], {}, 0)
         return self._ready("", outputs)
+
+    def profile(self) -> Profile:
+        samples = self._passes[""].samples()
+        return Profile(
+            rows=self._engine.dataset.rows, columns={name: ColumnProfile.of(x) for name, x in samples.items()}
+        )
 
     def _ready(self, table: str, outputs: Sequence[Feature]) -> Passes:
         if table not in self._passes:

@@ -9,9 +9,11 @@ from functools import reduce
 from operator import or_
 
 import numpy as np
+import pyarrow as pa
 from numba import int64, uint64
 from numba.extending import register_jitable
 
+from etlcli import dtypes
 from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Strings
@@ -38,6 +40,68 @@ def packed(backend: Backend, *members: Column) -> Column:
     write(result.offsets[:-1].copy(), result.data)
     masks = [member.valid for member in members if member.valid is not None]
     return Column(result, reduce(or_, masks) if len(masks) == len(members) else None)
+
+
+def member(backend: Backend, x: Column, number: int, dtype: pa.DataType) -> Column:
+    """The inverse of `packed`, for one member."""
+    xp, strings, count = backend.xp, x.values, len(x.values)
+    assert isinstance(strings, Strings)
+    starts, valid = strings.offsets[:-1].copy(), columns.spelt_out(backend, x.valid, count).copy()
+    backend.kernels.each(_seek, count, starts, valid, strings.offsets, strings.data, number)
+    if dtypes.is_text(dtype):
+        backend.kernels.each(
+            _read_text,
+            count,
+            lengths := xp.zeros(count, np.int64),
+            xp.empty(0, np.uint8),
+            starts,
+            valid,
+            strings.offsets,
+            strings.data,
+        )
+        text = keys.allocate_strings(backend, lengths)
+        backend.kernels.each(
+            _read_text, count, text.offsets[:-1].copy(), text.data, starts, valid, strings.offsets, strings.data
+        )
+        return Column(text, valid)
+    backend.kernels.each(_read_integer, count, words := xp.zeros(count, np.int64), starts, valid, strings.data)
+    if dtype == pa.uint64():
+        return Column(words.view(np.uint64), valid)
+    return Column(keys.from_keys(backend, keys.to_keys(backend, words, 0), dtypes.storage(dtype)), valid)
+
+
+@register_jitable
+def _text_end(data: Array, at: int, end: int) -> int:
+    while data[uint64(at)] != 0 or (at + 1 < end and data[uint64(at + 1)] == 0xFF):
+        at += 1
+    return at
+
+
+@register_jitable
+def _seek(i: int, starts: Array, valid: Array, offsets: Array, data: Array, number: int) -> None:
+    if valid[i]:
+        at = starts[i]
+        for _ in range(number):
+            tag = int64(data[uint64(at)])
+            at = 1 + (at if tag == 0 else _text_end(data, at + 1, offsets[i + 1]) if tag == 1 else at + abs(tag - 0x14))
+        starts[i], valid[i] = at, data[uint64(at)] != 0
+
+
+@register_jitable
+def _read_text(i: int, ends: Array, target: Array, starts: Array, valid: Array, offsets: Array, data: Array) -> None:
+    if valid[i]:
+        for j in range(starts[i] + 1, _text_end(data, starts[i] + 1, offsets[i + 1])):
+            if data[uint64(j - 1)] != 0:
+                ends[i] = _put(target, ends[i], int64(data[uint64(j)]))
+
+
+@register_jitable
+def _read_integer(i: int, words: Array, starts: Array, valid: Array, data: Array) -> None:
+    if valid[i]:
+        length, size = int64(data[uint64(starts[i])]) - 0x14, uint64(0)
+        for j in range(abs(length)):
+            size = (size << uint64(8)) | uint64(data[uint64(starts[i] + 1 + j)]) ^ uint64(255 if length < 0 else 0)
+        words[i] = int64(uint64(0) - size if length < 0 else size)
 
 
 @register_jitable

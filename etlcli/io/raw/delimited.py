@@ -45,7 +45,7 @@ class DelimitedFile(RawFile):
         self.types = dict.fromkeys(self._names, pa.null())
         self.estimated_rows = None if source.is_compressed else int(source.size / max(head.row_bytes, 1))
         self._delimiter, self._quote = head.delimiter.encode(), head.quote.encode()
-        self._escape = options.escape.encode()
+        self.delimiter, self._escape = head.delimiter, options.escape.encode()
 
     def sample(self) -> Block | None:
         head = self._head

@@ -1,0 +1,1 @@
+"""The jobs around a fit: inspect, init, split, decode and check."""
