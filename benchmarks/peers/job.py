@@ -13,7 +13,7 @@ KEYS = [f"C{i}" for i in range(1, 27)]
 def paths():
     source, output = sys.argv[1:3]
     os.makedirs(output, exist_ok=True)
-    return sorted(glob.glob(f"{source}/*.parquet")), output
+    return sorted(glob.glob(f"{source}/*.parquet") or [source]), output
 
 
 @contextmanager

@@ -1,12 +1,20 @@
 """The Criteo job in DuckDB. Rows may come out in any order, which spares it buffering."""
 
+import sys
+
 import duckdb
 from job import DENSE, KEYS, paths
 
 files, output = paths()
 db = duckdb.connect(config={"preserve_insertion_order": False})
 db.execute("set enable_progress_bar = false")
-db.read_parquet(files).create_view("clicks")
+if files[0].endswith(".tsv"):  # It is read 28 times, so parse it once. Keys in hex are faster as integers.
+    types = dict.fromkeys(["label", *DENSE], "int") | dict.fromkeys(KEYS, "varchar")
+    as_numbers = "replace (" + ", ".join(f"('0x' || {key})::uinteger as {key}" for key in KEYS) + ")"
+    text = f"read_csv({files}, auto_detect = false, header = false, delim = '\\t', quote = '', columns = {types})"
+    db.execute(f"create table clicks as select * {as_numbers * ('hex' in sys.argv[3:])} from {text}")
+else:
+    db.read_parquet(files).create_view("clicks")
 
 logs = {name: f"ln(1 + greatest(coalesce({name}, 0), 0))" for name in DENSE}
 moments = db.sql(f"select {', '.join(f'[avg({x}), stddev({x})]' for x in logs.values())} from clicks").fetchall()[0]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from dask.utils import format_bytes
 
-from etlcli.cli.terminal import as_text, print_table
+from etlcli.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from etlcli.tools.checking import Report
@@ -62,8 +62,6 @@ def print_inspection(data: dict[str, Any]) -> None:
             )
         if not all(x.get("exact", True) for x in columns):
             click.echo("~ marks an estimate. That column's quantiles and top values are from a sample.")
-        for column in (x for x in columns if "note" in x):
-            click.echo(as_text(f'"{column["name"]}": {column["note"]}.'))
     for vocabulary in data.get("vocabularies", ()):
         title = f"{', '.join(vocabulary['columns'])}: {vocabulary['keys']:,} keys, dimension {vocabulary['dimension']}"
         print_table(title, CHOICE_HEADINGS, choice_rows(vocabulary))

@@ -68,8 +68,6 @@ def _column(column: dict[str, Any]) -> Iterator[_Markup]:
     if column["distinct"] >= 100 and column["top_percent_share"] is not None:
         facts.append(f"the top 1% take {percent(column['top_percent_share'])}")
     yield _tag("p", ", ".join(facts))
-    if "note" in column:
-        yield _tag("p", _tag("small", column["note"]))
     yield from _spread(column)
     if column["top"]:
         yield _tag("h3", "Top values")

@@ -12,6 +12,7 @@ from etlcli.io.inputs import Input
 _PARSER_BYTES = 32 << 20
 """Arrow's buffers, for each thread."""
 _SMALLEST_BLOCK_BYTES = 1 << 20
+_MOST_NOTES = 5
 
 
 def parse_raw(
@@ -42,7 +43,8 @@ def parse_raw(
                 tasks.append(stage.add_once(draft.spill_journal, name, estimate or 0, convert))
             converted |= {path: Converted(*result) for path, result in zip(waiting, stage.compute(tasks), strict=True)}
         waiting = raw.stale(converted, keys)
-    notes = [note for path, file in converted.items() for note in [*raw.files[path].notes, *file.notes]]
-    for note in [*notes[:5], *[f"And {len(notes) - 5:,} more such notes."] * (len(notes) > 5), *raw.notes_on(columns)]:
-        settings.progress.note(note)
+    of_files = [note for path, file in converted.items() for note in [*raw.files[path].notes, *file.notes]]
+    for notes in (of_files, raw.notes_on(columns, keys)):
+        for note in notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES:,} more such."] * (len(notes) > _MOST_NOTES):
+            settings.progress.note(note)
     return {path: file.parts for path, file in converted.items()}

@@ -43,15 +43,7 @@ class InspectedColumn:
         data |= _as_data(self.values, self.field.element)
         if self.lengths:
             data |= {"missing_elements": self.values.missing, "lengths": _as_data(self.lengths, pa.int64())}
-        return data | ({"note": f"Read as text: {self.field.type_reason}"} if self.looks_numeric else {})
-
-    @property
-    def looks_numeric(self) -> bool:
-        """Of text that was left as that, though mostly digits."""
-        examples = self.values.examples if self.values and self.field.type_reason else []
-        return 2 * sum(x[:1].isdigit() or x[1:2].isdigit() for x in examples if sum(map(str.isalpha, x)) == 0) > len(
-            examples
-        )
+        return data
 
 
 @dataclass(frozen=True)

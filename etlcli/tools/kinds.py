@@ -90,6 +90,16 @@ def kind_of(column: InspectedColumn) -> Kind:
         return _kind_of_text(column, values, is_named_id, bool(set(words) & _CATEGORY_WORDS))
     if pa.types.is_boolean(dtype):
         return Kind.CATEGORY
+    if (
+        column.is_from_text
+        and not column.declared
+        and set(words) & {"date", "day", "time", "timestamp", "at"}
+        and (30_000 < (values.min or 0) <= (values.max or 0) < 55_000)
+    ):
+        raise EtlError(
+            f'column "{column.field.name}" holds {values.max:g}, which may be a spreadsheet\'s number for a date; '
+            "declare it in input.types as timestamp:serial if so, or else as float64"
+        )
     are_whole = all(isinstance(x, int) or (isinstance(x, float) and x.is_integer()) for x in values.examples)
     if is_named_id and are_whole:
         if pa.types.is_floating(dtype) and (values.max or 0) >= 1e15:
@@ -112,8 +122,12 @@ def kind_of(column: InspectedColumn) -> Kind:
     if values.distinct <= _FEW:
         return Kind.CATEGORY
     is_dense = 2 * values.distinct > (values.max or 0) - (values.min or 0) and (values.min or 0) >= 0
-    has_favourites = bool(values.top) and values.top[0][1] > 20 * values.count / values.distinct
-    return Kind.ID if lengths or is_dense or has_favourites or (values.max or 0) > 1e7 else as_number
+    has_favourites = bool(values.top) and values.top[0][1] > 8 * values.count / values.distinct
+    return (
+        Kind.ID
+        if lengths or values.distinct == values.count or is_dense or has_favourites or (values.max or 0) > 1e7
+        else as_number
+    )
 
 
 def _starts_small(values: Described) -> bool:

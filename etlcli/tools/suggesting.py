@@ -152,7 +152,11 @@ def _feature(column: InspectedColumn, kind: Kind) -> _Recipe:
         ops = [*[{"Clip": bounds}] * bool(bounds), "Normalize", "FillMissing"]
         return _Recipe("numbers", "Scaled to unit variance. A missing one becomes the mean.", ops)
     ops = ["Categorify" if values.distinct < _MOST_IDS else {"Categorify": {"max_size": _MOST_IDS}}]
-    if (twins := kinds.near_twins(column)) and twins[0].strip(" ") == twins[1].strip(" ") and column.field.type == pa.string():
+    if (
+        (twins := kinds.near_twins(column))
+        and twins[0].strip(" ") == twins[1].strip(" ")
+        and column.field.type == pa.string()
+    ):
         ops.insert(0, {"Compute": {"expr": "trim({col})"}})
     if (separator := kinds.separator_of(column)) == "[":
         ops[-1:-1] = [{"Compute": {"expr": _WITHOUT_BRACKETS}}, {"SplitString": {"sep": ","}}]

@@ -21,6 +21,8 @@ from etlcli.validation import KeyPath
 from etlcli.workflow.graph import INPUT, OTHER_NODE, Graph, Node
 from etlcli.workflow.plan import Plan
 
+_NUMERIC_TAGS = ("binary", "regression", Tag.CONTINUOUS)
+
 Columns = Mapping[str, Sequence[Field]]
 """Of each side table, and of the input under the name ""."""
 
@@ -130,6 +132,8 @@ class _Planner:
         for field, expr in (feature for group in groups for feature in group):
             if field.name in result and node.ops:  # A bare selection may have a column in several groups.
                 raise self.document.error(path, f'the node "{name}" emits the column "{field.name}" twice')
+            if field.type_reason and (tags := [tag for tag in node.spec.tags if tag in _NUMERIC_TAGS]):
+                raise self.document.error((*path, "tags"), f"a {tags[0]} column holds numbers, but {field.described()}")
             result[field.name] = Feature(_with_list_tag(field).tagged(node.spec.tags), expr)
         kept = (
             [[x] for x in result.values()] if node.ops else [[result[x.field.name] for x in group] for group in groups]

@@ -1,12 +1,13 @@
 """Turns raw files into temporary Parquet, and settles on one type for each column of their text."""
 
+import re
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,8 @@ from etlcli.store import files
 
 _T = TypeVar("_T")
 
+_MARKED_NUMBER = re.compile(r"[^\w\s]?\d+(([^\w\s]| |\\xa0)\d+)+[^\w\s]?")
+
 
 class Seen(NamedTuple):
     """What some rows show of an undeclared column. JSON data."""
@@ -33,10 +36,12 @@ class Seen(NamedTuple):
     fits: list[str] = TYPES
     reason: str = ""  # the value that left it no type but string
     marks: list[str] = []  # noqa: RUF012 - for missing, as they were spelt
+    is_doubtful: bool = False  # whether that value is among numbers or times, or resembles one
 
     def and_then(self, later: "Seen") -> "Seen":
         fits = [name for name in self.fits if name in later.fits]
-        return Seen(fits, self.reason or later.reason, sorted({*self.marks, *later.marks}))
+        marks, cause = sorted({*self.marks, *later.marks}), self if self.reason else later
+        return Seen(fits, cause.reason, marks, cause.is_doubtful)
 
     @property
     def type_name(self) -> str:
@@ -130,15 +135,25 @@ class Converter:
                         f"{_advice(value)}, or to convert it, declare its type in input.types",
                         name,
                     )
-                seen[name] = seen[name]._replace(reason=f"it holds {value} at {place}; {_advice(value)}")
+                had_a_type = "null" not in before.fits or any(infer(x).fits != fits for x in _ends(text))
+                seen[name] = seen[name]._replace(
+                    reason=f"it holds {value} at {place}; {_advice(value)}",
+                    is_doubtful=had_a_type or bool(_MARKED_NUMBER.fullmatch(value[1:-1])),
+                )
             if not is_verbatim:
                 rewritten[name] = "null" if pa.types.is_null(values.type) else fits[0]
         return structs.with_elements(column, values) if pa.types.is_list(column.type) else values
 
 
+def _ends(text: pa.Array) -> list[pa.Array]:
+    return [(present := text.drop_null())[:1], present[-1:]]
+
+
 def _advice(shown: str) -> str:
-    if any(map(str.isdigit, shown)) and set(shown[1:-1].replace("\\xa0", " ")) & set(", '"):
-        return "if that is a number, set input.decimal or input.thousands"
+    if any(map(str.isdigit, shown)):
+        return (
+            "if that is a number or a time, see input.decimal, input.thousands and input.types, or mend it in Compute"
+        )
     return "if that means missing, list it in input.null_values"
 
 
@@ -217,7 +232,7 @@ class RawInput:
                 name,
             )
         if len(rivals) > 1 or seen.type_name == "string":
-            self.seen[name] = Seen(["string"], seen.reason)
+            self.seen[name] = seen._replace(fits=["string"], marks=[])
 
     def type_of(self, path: str, name: str, seen: Mapping[str, Seen] | None = None) -> pa.DataType:
         file = self.files[path]
@@ -225,11 +240,14 @@ class RawInput:
             return file.types[name]
         return dtypes.with_element(file.types[name], declared_type((seen or self.seen)[name].type_name))
 
-    def notes_on(self, columns: Sequence[str]) -> list[str]:
-        marked: dict[Any, list[str]] = {}
-        for name in (name for name in columns if name in self.seen and self.seen[name].marks):
-            marked.setdefault(", ".join(self.seen[name].marks), []).append(f'"{name}"')
-        return [f"Read {marks} as missing in {', '.join(names)}." for marks, names in marked.items()]
+    def notes_on(self, columns: Sequence[str], keys: Collection[str]) -> list[str]:
+        marked, notes = dict[str, list[str]](), []
+        for name, seen in ((name, self.seen[name]) for name in columns if name in self.seen):
+            if seen.marks:
+                marked.setdefault(", ".join(seen.marks), []).append(f'"{name}"')
+            if seen.is_doubtful and name not in keys:
+                notes.append(f'Read "{name}" as text: {seen.reason}.')
+        return [f"Read {marks} as missing in {', '.join(names)}." for marks, names in marked.items()] + notes
 
 
 def _widens(written: str, final: str) -> bool:

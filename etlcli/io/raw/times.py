@@ -24,6 +24,8 @@ _DAYS = {
 }
 _CLOCKS = ["", " %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p"]
 
+_SERIAL_OF_1970 = 25_569
+
 ISO_TYPES = ["date32", "timestamp[us, tz=UTC]", "timestamp[ns, tz=UTC]"]
 LAYOUT_TYPES = [f"{kind}:{day}" for kind in ("date", "timestamp") for day in _DAYS]
 
@@ -50,7 +52,13 @@ def from_iso(text: pa.Array, dtype: pa.DataType) -> pa.Array:
 
 
 def from_layout(text: pa.Array, layout: str, dtype: pa.DataType) -> pa.Array | None:
-    """By strptime's codes. A timestamp's layout that has no hour lets a time of day follow."""
+    """By strptime's codes, or as a spreadsheet's `serial` days.
+
+    A timestamp's layout that has no hour lets a time of day follow.
+    """
+    if layout == "serial":
+        millis = pc.round(pc.multiply(pc.subtract(text.cast(pa.float64()), _SERIAL_OF_1970), 86_400_000))
+        return millis.cast(pa.int64()).cast(pa.timestamp("ms")).cast(dtype)
     import duckdb  # Arrow's strptime has no %f, and takes 31 February.
 
     if "%z" in layout:  # With an offset DuckDB takes 31 February too, so first try without.
