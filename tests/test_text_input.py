@@ -87,7 +87,12 @@ def test_a_table_as_people_save_it(one_job, monkeypatch, content, suffix, settin
         ("7 007", None, ["7", "007"]),
         ("12345678 12e45678", None, ["12345678", "12e45678"]),
         ("1 0x1F", None, ["1", "0x1F"]),
-        ("1 -0", None, ["1", "-0"]),
+        ("-9223372036854775808 9223372036854775807", None, [-(2**63), 2**63 - 1]),
+        ("1 -9223372036854775809", None, ["1", "-9223372036854775809"]),
+        ("1 18446744073709551616", None, ["1", "18446744073709551616"]),
+        ("1 36893488147419103233", None, ["1", "36893488147419103233"]),
+        ("1 - 1-", None, ["1", "-", "1-"]),
+        ("1 -0", None, [1.0, -0.0]),
         ("0.5 01.5", None, ["0.5", "01.5"]),
         ("1.50 2 x", None, ["1.50", "2", "x"]),
         ("1 NA 2.5 null", None, [1.0, None, 2.5, None]),
@@ -103,6 +108,7 @@ def test_a_table_as_people_save_it(one_job, monkeypatch, content, suffix, settin
         ("31.01.2024", None, [DAY]),
         ("31-Jan-24", None, [DAY]),
         ("1/31/24", None, [DAY]),
+        ("45322.5", "timestamp:serial", [NOON]),
         ("01/02/2024", "date:%m/%d/%Y", [datetime.date(2024, 1, 2)]),
         ("2024-01-31T14:00+0200", "timestamp:%Y-%m-%dT%H:%M%z", [NOON]),
         ("007 7", "string", ["007", "7"]),
@@ -166,11 +172,13 @@ GZIPPED = gzip.compress(CLEAN.encode() * 50, mtime=0)
             one_node(types={"b": "int8"}),
             ".csv:5: column \"b\" holds 'x', which is not int8",
         ),
+        ("a\nff\n10000000000000000\n", ".csv", one_node(types={"a": "hex"}), ".csv:3: "),
         ("a\n1e60\n", ".csv", one_node(types={"a": "float32"}), "which is not float32"),
         ("a\n310224\n", ".csv", one_node(types={"a": "timestamp:%d%m%y"}), ".csv:2: "),
         ("a\n310224+01\n", ".csv", one_node(types={"a": "timestamp:%d%m%y%z"}), ".csv:2: "),
         ("a\n1\n?\n", ".csv", one_node("Normalize"), ".csv:3; if that means missing, list it in input.null_values"),
-        ("a;b\n1,5;2\n", ".csv", one_node("Normalize"), "set input.decimal or input.thousands"),
+        ("a;b\n1,5;2\n", ".csv", one_node("Normalize"), "see input.decimal, input.thousands"),
+        ("a;b\n1,5;2\n", ".csv", COPY.replace("ops: []", "tags: [regression]"), "a regression column holds numbers"),
         ("a\n01/02/2024\n", ".csv", COPY, "declare it in input.types as 'date:%d/%m/%Y' or 'date:%m/%d/%Y'"),
         ('a,b\n1,"2" x\n', ".csv", COPY, ".csv:2: a field goes on after its closing quote"),
         (
@@ -278,6 +286,7 @@ def test_text_is_parsed_once_though_integers_widen_and_the_fit_has_two_passes(on
 
 
 def test_what_is_passed_over_is_reported(one_job):
-    file = one_job.text("Report\na,b\n1,x\n,\nNA,y\n")
+    file = one_job.text("Report\na,b,c\n1,x,1\n,,\nNA,y,#REF!\n")
     said = etl("run", one_job.text(COPY), file, "-o", one_job.path()).stderr
     assert ".csv:2: the table starts here" in said and "left out 1 rows" in said and 'Read NA as missing in "a"' in said
+    assert """Read "c" as text: it holds '#REF!'""" in said and '"b"' not in said

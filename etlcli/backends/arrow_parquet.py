@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from etlcli import dtypes
 from etlcli.backends import structs
 from etlcli.backends.arrow import from_arrow
-from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, Encoding, ParquetFile, Piece
+from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, ArrowPart, Encoding, ParquetFile, Piece
 from etlcli.errors import BadColumn, EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
@@ -92,6 +92,11 @@ class ReadingCost(NamedTuple):
 
 def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
     """Measured by reading the piece, which should be a few rows: footers hide what dictionaries expand to."""
+    if not schema:
+        return ReadingCost({}, 0)
+    if isinstance(piece.file, ArrowPart):
+        [batch] = _read_piece(Piece(piece.file, 0, piece.file.rows), schema, piece.file.rows)
+        return ReadingCost({name: batch[name].nbytes // len(batch) for name in schema.names}, piece.file.size)
     row_bytes: dict[str, int] = {}
     with _opened(piece.file.path, piece.file.origin) as file:
         reader_bytes = 8 * file.metadata.serialized_size
@@ -148,21 +153,27 @@ def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa
     end, groups = piece.start + piece.rows, piece.row_groups()
     if not groups:
         return
-    stored = list(_sources(piece.file, schema.names))
     at = piece.file.starts[groups[0]]
-    with _opened(piece.file.path, piece.file.origin, [field.name for field in schema if field.type == _CODED]) as file:
-        old_times = [x for x in schema if pa.types.is_timestamp(dtypes.element(x.type)) and _has_int96(file)]
-        for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
-            first, last = max(piece.start - at, 0), min(end - at, len(batch))
-            at += len(batch)
-            if first < last:
-                arrays = [_column(batch, field, piece.file)[first:last] for field in schema]
-                typed = pa.RecordBatch.from_arrays(arrays, schema=schema)
-                for field in old_times:
-                    _require_real_years(typed[field.name], field.name, piece.file.origin)
-                yield typed
-            if at >= end:
-                return
+    for batch in _stored_batches(piece.file, groups, schema, batch_rows):
+        for first in range(max(piece.start - at, 0), last := min(end - at, len(batch)), batch_rows):
+            rows = batch[first : min(first + batch_rows, last)]
+            yield pa.RecordBatch.from_arrays([_column(rows, field, piece.file) for field in schema], schema=schema)
+        if (at := at + len(batch)) >= end:
+            return
+
+
+def _stored_batches(stored: ParquetFile, groups: list[int], schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
+    sources = list(_sources(stored, schema.names))
+    if isinstance(stored, ArrowPart):
+        yield stored.load(sources)
+        return
+    with _opened(stored.path, stored.origin, [field.name for field in schema if field.type == _CODED]) as file:
+        times = [x.name for x in schema if pa.types.is_timestamp(dtypes.element(stored.types.get(x.name, pa.null())))]
+        old_times = times if times and _has_int96(file) else []
+        for batch in file.iter_batches(rows, groups, sources, use_threads=False):
+            for name in old_times:
+                _require_real_years(_column(batch, pa.field(name, stored.types[name]), stored), name, stored.origin)
+            yield batch
 
 
 def _has_int96(file: pq.ParquetFile) -> bool:

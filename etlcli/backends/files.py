@@ -1,7 +1,7 @@
 """What backends are asked to read and write."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -49,7 +49,7 @@ class ParquetFile:
         return self.starts[-1]
 
     def stores(self, name: str, dtype: pa.DataType) -> bool:
-        """Whether the column is there under just that name and type."""
+        """Whether the column is in Parquet, under just that name and type."""
         return self.types.get(name) == dtype and name not in self.leaves
 
 
@@ -60,6 +60,16 @@ class HeldRows(ParquetFile):
     batch: Callable[[Any, int, int, pa.Schema], Batch]  # for a backend, those rows as those types
     size_of: Callable[[str], int]  # a column's bytes
     content: Callable[[], str]  # equal for frames of the same rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrowPart(ParquetFile):
+    """Some parsed rows of a raw file, which pass for a file of one row group."""
+
+    load: Callable[[Sequence[str]], pa.RecordBatch]  # those columns
+
+    def stores(self, name: str, dtype: pa.DataType) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The pass that turns an input's raw files into Parquet: a task for each file, and threads within a large one."""
+"""The pass that parses an input's raw files: a task for each file, and threads within a large one."""
 
 from collections.abc import Collection
 from functools import partial
@@ -8,6 +8,7 @@ from etlcli.engine.runner import Runner
 from etlcli.engine.settings import Settings
 from etlcli.io.folders import Draft
 from etlcli.io.inputs import Input
+from etlcli.store.arrow_parts import Stored
 
 _PARSER_BYTES = 32 << 20
 """Arrow's buffers, for each thread."""
@@ -17,8 +18,8 @@ _MOST_NOTES = 5
 
 def parse_raw(
     source: Input, columns: list[str], keys: Collection[str], settings: Settings, runner: Runner, draft: Draft
-) -> dict[str, list[str]]:
-    """The Parquet files for each raw file. Values of the `keys` columns are told apart exactly."""
+) -> dict[str, list[Stored]]:
+    """The parts of each raw file. Values of the `keys` columns are told apart exactly."""
     if (raw := source.raw) is None:
         return {}
     from etlcli.io.raw.conversion import Converted
@@ -47,4 +48,4 @@ def parse_raw(
     for notes in (of_files, raw.notes_on(columns, keys)):
         for note in notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES:,} more such."] * (len(notes) > _MOST_NOTES):
             settings.progress.note(note)
-    return {path: file.parts for path, file in converted.items()}
+    return {path: [Stored(*part) for part in file.parts] for path, file in converted.items()}

@@ -18,6 +18,7 @@ from etlcli.io.discovery import FoundFile, find_files
 from etlcli.io.options import MAX_COLUMNS, InputOptions, by_column, declared_type, is_for_text
 from etlcli.io.spelling import Spelling
 from etlcli.store import files, remote_parquet
+from etlcli.store.arrow_parts import Stored
 
 if TYPE_CHECKING:
     from etlcli.io.raw.conversion import RawInput
@@ -30,7 +31,7 @@ _RECOGNISED_BY_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Dataset:
-    """Parquet files in row order, and the types that their columns are read as."""
+    """Files in row order, and the types that their columns are read as."""
 
     files: list[ParquetFile]
     types: Mapping[str, pa.DataType]
@@ -170,18 +171,18 @@ class Input:
             for field in fitted
         ]
 
-    def dataset(self, parsed: Mapping[str, list[str]], fields: Sequence[Field], columns: Sequence[str]) -> Dataset:
-        """`parsed` has the Parquet files for each raw file."""
-        all_files, rows_per_input = [], []
+    def dataset(self, parsed: Mapping[str, list[Stored]], fields: Sequence[Field], columns: Sequence[str]) -> Dataset:
+        """`parsed` has the parts of each raw file."""
+        all_files, rows_per_input, types = [], [], {field.name: field.type for field in fields}
         for found in self._found:
             lacking = columns if self._has_sparse_rows(found.path) else self._may_lack.get(found.path, ())
             rows, constants = 0, dict.fromkeys(lacking) | found.constants
-            for part in parsed.get(found.path, [None]):
-                file = self._parquet[found.path] if part is None else remote_parquet.describe(files.entry(part))
+            parts = parsed.get(found.path)
+            own = {name: types[name] for name in parts[0].names} if parts else {}
+            for file in [self._parquet[found.path]] if parts is None else [part.as_file(own) for part in parts]:
                 all_files.append(replace(file, origin=found.path, origin_row=rows, constants=constants))
                 rows += file.rows
             rows_per_input.append(rows)
-        types = {field.name: field.type for field in fields}
         past = len(self._history)
         return Dataset(
             all_files, {name: types[name] for name in columns}, rows_per_input[past:], sum(rows_per_input[:past])

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from etlcli.backends import arrow_parquet
-from etlcli.backends.files import ParquetFile, Piece
+from etlcli.backends.files import ArrowPart, ParquetFile, Piece
 from etlcli.store import files
 
 _TAIL_BYTES = 1 << 16
@@ -27,11 +27,11 @@ def describe(entry: files.Entry) -> ParquetFile:
 
 @contextmanager
 def fetched(pieces: Sequence[Piece], columns: Collection[str], near: str) -> Iterator[list[Piece]]:
-    """The same pieces, all in local files."""
+    """The same pieces, with their Parquet in local files."""
     with ExitStack() as stack:
         local_pieces = []
         for piece in pieces:
-            if files.is_remote(path := piece.file.path):
+            if files.is_remote(path := piece.file.path) and not isinstance(piece.file, ArrowPart):
                 local = stack.enter_context(_footer_copy(path, piece.file.size, near))
                 piece = replace(piece, file=replace(piece.file, path=local))
                 _fetch(path, local, arrow_parquet.byte_ranges(piece, columns))

@@ -1,1 +1,1 @@
-"""Files other than Parquet. They are converted once, so that every pass and both devices read one format."""
+"""Files other than Parquet. They are parsed once, however many passes follow."""

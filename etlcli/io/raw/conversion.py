@@ -1,7 +1,6 @@
-"""Turns raw files into temporary Parquet, and settles on one type for each column of their text."""
+"""Turns raw files into temporary typed parts, and settles on one type for each column of their text."""
 
 import re
-import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
-from etlcli.backends import arrow_parquet, structs
+from etlcli.backends import structs
 from etlcli.backends.arrow import from_arrow
-from etlcli.backends.files import PLAIN_ENCODED, Encoding
 from etlcli.errors import BadColumn
 from etlcli.io.options import InputOptions, by_column, declared_type
 from etlcli.io.raw import inference
@@ -23,7 +21,7 @@ from etlcli.io.raw.base import Block, RawFile
 from etlcli.io.raw.inference import TIME_TYPES, TYPES, Notation
 from etlcli.io.raw.times import LAYOUT_TYPES
 from etlcli.progress import Advance
-from etlcli.store import files
+from etlcli.store.arrow_parts import Stored, store
 
 _T = TypeVar("_T")
 
@@ -52,7 +50,7 @@ class Seen(NamedTuple):
 class Converted(NamedTuple):
     """JSON data."""
 
-    parts: list[str]
+    parts: list[Stored]
     seen: dict[str, Seen]
     rewritten: dict[str, list[str]]  # the types that each column was read as, where that lost its spelling
     notes: list[str]
@@ -75,13 +73,13 @@ class Converter:
         # A block starts from what the ones before it have shown by then, which only saves it work.
         blocks = file.blocks(names, verbatim, block_bytes, folder)
         work = (partial(self._part, file, read, dict(result.seen), folder) for read in blocks)
-        for path, rows, own_tally, seen, rewritten in _in_order(work, threads):
-            result.parts.extend([path] * bool(rows))
+        for part, own_tally, seen, rewritten in _in_order(work, threads):
+            result.parts.extend([part] if part else [])
             result.seen.update({name: result.seen[name].and_then(seen[name]) for name in inferred})
             for name, type_name in rewritten.items():
                 result.rewritten[name] = sorted({*result.rewritten.get(name, ()), type_name})
             tally.update(own_tally)
-            advance(rows)
+            advance(part.rows if part else 0)
         return result._replace(notes=file.reviewed(tally))
 
     def _may_be_float(self, name: str) -> bool:
@@ -91,15 +89,10 @@ class Converter:
 
     def _part(
         self, file: RawFile, read: Callable[[], Block], seen: dict[str, Seen], folder: str
-    ) -> tuple[str, int, Mapping[str, int], dict[str, Seen], dict[str, str]]:
-        block, path, rewritten = read(), f"{folder}/{uuid.uuid4().hex}.parquet", dict[str, str]()
+    ) -> tuple[Stored | None, Mapping[str, int], dict[str, Seen], dict[str, str]]:
+        block, rewritten = read(), dict[str, str]()
         arrays = {x: self.typed(block, x, seen, rewritten) for x in block.columns} if file.is_text else block.columns
-        batch = pa.RecordBatch.from_pydict(arrays or {"": pa.nulls(block.rows)})
-        schema = pa.schema(field.with_metadata(PLAIN_ENCODED) for field in batch.schema)
-        if block.rows:
-            with files.writing(path, folder) as local:
-                arrow_parquet.write(local, schema, [batch], Encoding())
-        return path, block.rows, block.tally, seen, rewritten
+        return store(folder, block.rows, arrays) if block.rows else None, block.tally, seen, rewritten
 
     def typed(self, block: Block, name: str, seen: dict[str, Seen], rewritten: dict[str, str]) -> pa.Array:
         """An undeclared column's entries in `seen` and `rewritten` are brought up to date."""

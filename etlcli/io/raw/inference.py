@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from etlcli.backends.arrow import from_arrow, to_arrow
 from etlcli.backends.column import Column, Strings
 from etlcli.io.options import declared_type
 from etlcli.io.raw import times
+from etlcli.io.raw.digits import hex_integers, plain_integers
 
 TIME_TYPES = [*times.ISO_TYPES, *times.LAYOUT_TYPES]
 TYPES = ["null", "bool", "int64", "uint64", "float64", *TIME_TYPES, "string"]
@@ -58,7 +60,7 @@ def infer(text: pa.Array, candidates: Sequence[str], is_key: bool, notation: Not
         text = text.cast(pa.string())
     if candidates == ["string"]:
         return Inferred(candidates, text, True, [])
-    if (integers := text if text.type == pa.int64() else _plain_integers(text, pa.int64())) is not None:
+    if (integers := text if text.type == pa.int64() else plain_integers(text)) is not None:
         return Inferred(_holding(integers, candidates), integers, True, [])
     bare, marks = _bare(text)
     if bare.null_count == len(bare):
@@ -86,15 +88,16 @@ def _bare(text: pa.Array) -> tuple[pa.Array, list[str]]:
 
 
 def _holding(integers: pa.Array, candidates: Sequence[str]) -> list[str]:
-    low, high = pc.min_max(integers).as_py().values()
+    column = from_arrow(integers)
+    numbers = column.array if column.valid is None else column.array * column.valid
+    low, high = int(numbers.min()), int(numbers.max())
     holds = {"int64": high < 2**63, "uint64": low >= 0, "float64": max(-low, high) < 1e15, "string": True}
     return [name for name in candidates if holds.get(name)]
 
 
 def _exactly(text: pa.Array, type_name: str, is_key: bool, notation: Notation) -> pa.Array | None:
     if type_name in TIME_TYPES:
-        is_checked = type_name in times.ISO_TYPES and len(text) > _PROBE_ROWS  # by Arrow's own parser
-        return _parsed(text, type_name, notation) if is_checked or times.has_shape(text, type_name) else None
+        return _parsed(text, type_name, notation) if times.has_shape(text, type_name) else None
     if type_name == "bool":
         is_word = pc.is_in(pc.ascii_lower(text.drop_null()), text_array(["true", "false"]))
         return None if is_word.false_count else text.cast(pa.bool_())
@@ -103,33 +106,22 @@ def _exactly(text: pa.Array, type_name: str, is_key: bool, notation: Notation) -
     if type_name != "float64":
         # pandas writes 12.0 in just those files where the column has a missing value.
         has_points = is_key and pc.ends_with(plain, ".0").true_count
-        return _plain_integers(
-            pc.replace_substring_regex(plain, r"\.0$", "") if has_points else plain, declared_type(type_name)
-        )
+        return plain_integers(pc.replace_substring_regex(plain, r"\.0$", "") if has_points else plain)
     pointless = plain.filter(pc.invert(pc.match_substring(plain, ".")))
-    if _has_leading_zero(plain, b".") or pc.match_substring_regex(pointless, _FLOAT_WITHOUT_POINT).false_count:
+    if _has_leading_zero(plain) or pc.match_substring_regex(pointless, _FLOAT_WITHOUT_POINT).false_count:
         return None
     return _parsed(plain, type_name, Notation())
 
 
-def _plain_integers(text: pa.Array, dtype: pa.DataType) -> pa.Array | None:
-    try:
-        text[:_PROBE_ROWS].cast(dtype)  # Failing on every row is slow.
-        return None if _has_leading_zero(text, b"") else text.cast(dtype)
-    except pa.ArrowInvalid:
-        return None
-
-
-def _has_leading_zero(text: pa.Array, may_follow: bytes) -> bool:
-    """As 007, 0x1F and -0 have, which Arrow would take for numbers."""
+def _has_leading_zero(text: pa.Array) -> bool:
+    """As 007 and -01.5 have, and 0.5 has not."""
     strings = from_arrow(text).values
     assert isinstance(strings, Strings)
-    starts = strings.offsets[:-1][np.diff(strings.offsets) > 1]
-    first = strings.data.take(starts)
-    signed = starts[(first == ord("-")) | (first == ord("+"))] + 1
-    zeros = np.concatenate([starts[first == ord("0")], signed[strings.data.take(signed) == ord("0")]])
-    following = strings.data.take(zeros + 1, mode="clip")
-    return bool(len(zeros)) and not (may_follow and np.isin(following, list(may_follow + b"eE")).all())
+    starts, ends = strings.offsets[:-1], strings.offsets[1:]
+    first = strings.data.take(starts, mode="clip")
+    starts = starts + ((first == ord("-")) | (first == ord("+")))
+    zeros = starts[(strings.data.take(starts, mode="clip") == ord("0")) & (starts + 1 < ends)]
+    return bool((strings.data.take(zeros + 1) - ord("0") < 10).any())
 
 
 def _in_plain_notation(text: pa.Array, notation: Notation) -> pa.Array | None:
@@ -150,16 +142,20 @@ def parse(text: pa.Array, type_name: str, notation: Notation) -> pa.Array | None
         return text
     if dtype in (pa.string(), pa.binary()):
         return text.cast(pa.string()).cast(dtype)
-    return _parsed(_bare(text.cast(pa.string()))[0], type_name, notation)
+    text = text.cast(pa.string())
+    if type_name == "hex" and (values := hex_integers(text)) is not None:
+        return values
+    if pa.types.is_integer(dtype) and type_name != "hex" and (values := plain_integers(text)) is not None:
+        with suppress(pa.ArrowInvalid):
+            return values.cast(dtype)
+    return _parsed(_bare(text)[0], type_name, notation)
 
 
 def _parsed(text: pa.Array, type_name: str, notation: Notation) -> pa.Array | None:
     dtype, (kind, _, layout) = declared_type(type_name), type_name.partition(":")
     try:
         if type_name == "hex":
-            has_prefix = pc.starts_with(text, "0x", ignore_case=True).true_count
-            bare = pc.replace_substring_regex(text, "^0[xX]", "") if has_prefix else text
-            return pc.binary_replace_slice(bare, 0, 0, "0x").cast(dtype)
+            return hex_integers(text)
         if kind in ("date", "timestamp"):
             return times.from_layout(text, layout, dtype)
         if pa.types.is_timestamp(dtype) or pa.types.is_date32(dtype):

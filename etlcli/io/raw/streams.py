@@ -86,6 +86,12 @@ class Chunk(NamedTuple):
             ends[-1] |= data[-1] == 13
         return ends
 
+    def count_lines(self) -> int:
+        if b"\r" in self.data:
+            return int(np.count_nonzero(self.line_ends()))
+        step = 1 << 18  # The flags for so many bytes stay in the cache.
+        return sum(int(np.count_nonzero(self.bytes[at : at + step] == 10)) for at in range(0, len(self.data), step))
+
     def place_of(self, byte: int) -> str:
         return f"{self.origin}:{self.line + np.count_nonzero(self.line_ends()[:byte])}"
 
@@ -126,7 +132,7 @@ def chunks(
             rest = data[end:]
             del data[end:]
             if data:
-                line += int(np.count_nonzero(chunk.line_ends()))
+                line += chunk.count_lines()
                 yield chunk
             if is_last:
                 return

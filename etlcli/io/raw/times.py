@@ -22,6 +22,7 @@ _DAYS = {
     "%d-%b-%y": r"\d\d?-[A-Za-z]{3}-\d\d",
     "%b %d, %Y": r"[A-Za-z]{3} \d\d?, \d{4}",
 }
+_ISO_DAY = r"\d{4}-\d\d-\d\d"
 _CLOCKS = ["", " %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p"]
 
 _SERIAL_OF_1970 = 25_569
@@ -31,9 +32,11 @@ LAYOUT_TYPES = [f"{kind}:{day}" for kind in ("date", "timestamp") for day in _DA
 
 
 def has_shape(text: pa.Array, type_name: str) -> bool:
-    """Cheap, and stricter than parsing: strptime would take 24 for the year 24."""
-    day = _DAYS[type_name.partition(":")[2]] if type_name in LAYOUT_TYPES else r"\d{4}-\d\d-\d\d"
-    return pc.match_substring_regex(text, f"^{day}($|[T ])").false_count == 0
+    """Stricter than strptime, which would take 24 for the year 24."""
+    pattern = f"^{_DAYS.get(type_name.partition(':')[2], _ISO_DAY)}($|[T ])"
+    if not re.match(pattern, text.drop_null()[0].as_py()):
+        return False
+    return type_name in ISO_TYPES or pc.match_substring_regex(text.unique(), pattern).false_count == 0
 
 
 def from_iso(text: pa.Array, dtype: pa.DataType) -> pa.Array:
