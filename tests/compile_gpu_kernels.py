@@ -43,6 +43,8 @@ for node in [
     ["k", "s"] >> ops.NegativeSample("k", "s"),
 ]:
     Workflow(node).fit_transform(table, device="cpu")
+combined = Workflow([["s", "k"]] >> ops.Categorify(encode_type="combo"))
+combined.decode(combined.fit_transform(table, device="cpu"), device="cpu")
 for values in ("i8", "f8"):
     steps.add((kernels._add_one, f"i8, Tuple(({values}[], i4[], {values}[], b1[]))"))
 steps.add((kernels._raise_one, "i8, Tuple((i8[], i4[], i8[], b1[]))"))

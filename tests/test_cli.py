@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, Output, etl
 
 from etlcli.cli import progress
+from etlcli.cli.commands import etl as command
 
 CRITEO = ROOT / "sample_data" / "criteo"
 RUN = ["run", CRITEO / "_workflow.yaml", CRITEO]
@@ -77,3 +78,24 @@ def test_a_terminal_gets_a_bar(tmp_path):
 def test_mistakes_exit_with_2_and_no_traceback(tmp_path, arguments):
     result = in_new_process(*arguments, cwd=tmp_path)
     assert result.returncode == 2 and "Error: " in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", command.commands)
+def test_every_command_shows_an_example_and_is_in_the_manual(name):
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert f"  etl {name} " in etl(name, "--help").stdout and f"etl {name} " in manual
+    for option in command.commands[name].params:
+        assert option.param_type_name == "argument" or any(flag in manual for flag in option.opts), option.opts
+
+
+def test_bash_completes_commands_flags_and_settings():
+    script = (
+        etl("completion", "bash").stdout
+        + """
+        offer() { COMP_WORDS=(etl "$@"); COMP_CWORD=$#; COMPREPLY=(); _etl_completion etl; echo "${COMPREPLY[@]}"; }
+        offer ins; offer split --keep; offer run --device g; offer init --input deli
+    """
+    )
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    result = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=os.environ | {"PATH": path})
+    assert result.stdout.split() == ["inspect", "--keep-together", "gpu", "delimiter="]

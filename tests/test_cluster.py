@@ -1,5 +1,6 @@
 """Real `dask scheduler` and `dask worker` processes, on loopback."""
 
+import json
 import os
 import subprocess
 import sys
@@ -180,3 +181,17 @@ output: [users]"""
         output = job.run(workflow, table[:90], table[90:], flags=["--files", 2])
     assert close(output.data, expected.data)
     assert output.schema == expected.schema
+
+
+def test_the_jobs_around_a_fit_give_the_local_results(cluster, tmp_path, device):
+    def results(job):
+        lines = job.text("".join(f"{json.dumps(row)}\n" for row in clicks(900).to_pylist()), ".jsonl")
+        etl("split", lines, "-o", parts := job.path(), "--last", 1, "--by", "k2", "--min-count", "k1=2", *job.flags)
+        out = job.run(WORKFLOW, parts / "train")
+        findings = etl("check", out.folder, parts / "train", "--json", *job.flags).stdout
+        decoded = Output(job.command("decode", out.folder, [out.folder]))
+        return [json.loads(etl("inspect", lines, "--json", *job.flags).stdout), json.loads(findings), decoded.data]
+
+    (tmp_path / "local").mkdir()
+    on_cluster = Job(tmp_path, device, ["--scheduler", cluster.address, "--batch-rows", 100])
+    assert close(results(on_cluster), results(Job(tmp_path / "local", "cpu")))

@@ -138,11 +138,11 @@ def test_a_filter_can_leave_no_rows(job):
 def test_rows_stay_whole_through_filters_whatever_their_types(job):
     data = {
         "x": [1.0, float("nan"), 3, 4, 5],
-        "s": [{"a": i} for i in range(4)] + [None],
+        "s": [[[i]] for i in range(4)] + [None],
         "l": [[None], [1], None, [], [2]],
     }
     output = job.run(one_node("Dropna, Filter: {where: x < 9}"), data)
-    assert output.data == {"x": [1, 4], "s": [{"a": 0}, {"a": 3}], "l": [[None], []]}
+    assert output.data == {"x": [1, 4], "s": [[[0]], [[3]]], "l": [[None], []]}
 
 
 def test_statistics_after_a_filter_see_only_its_rows_and_errors_name_the_inputs_row(job):

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from helpers import Job, Output, Refused, contents, etl, free_port, memory_for, one_node, wait_for
+from pyarrow import orc
 
 from etlcli import Workflow
 from etlcli.cli.commands import etl as command
@@ -255,3 +256,12 @@ def test_side_tables_and_groups_on_a_store(store):
     assert Output(store.get("out")).data == expected
     Workflow.load(f"{store.root}/out").save(f"{store.root}/copy")
     assert Workflow.load(f"{store.root}/copy").transform(pa.table({"x": [3, 2, 1]})).to_pydict() == expected
+
+
+def test_raw_files_and_their_parsed_parts_on_a_store(store):
+    orc.write_table(pa.table({"x": [1, 2]}), typed := store.job.path(".orc"))
+    inputs = [store.put("a.orc", typed), store.put("b.gz", store.job.text(gzip.compress(b'{"x": 3}'), ".gz"))]
+    spill = ["--spill-dir", f"{store.root}/spill"]
+    assert store.job.run(one_node("Categorify"), *inputs, flags=spill)["x"] == [3, 4, 5]
+    assert '"distinct": 3' in etl("inspect", *inputs, "--json", *spill, *store.job.flags).stdout
+    assert store.top() == ["a.orc", "b.gz"]

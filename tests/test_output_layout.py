@@ -37,7 +37,7 @@ def test_a_shuffle_depends_on_the_seed_alone(tmp_path, device, monkeypatch):
             "i": range(count),
             "text": [str(10 * i) for i in range(count)],
             "list": [[i] * (i % 3) for i in range(count)],
-            "struct": [{"a": i} for i in range(count)],
+            "nested": [[[i]] for i in range(count)],
         }
     )
     workflow = "nodes: {k: {columns: [i], ops: [Categorify]}, rest: {exclude: [i]}}\noutput: [k, rest]"

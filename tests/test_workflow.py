@@ -113,7 +113,7 @@ def test_statistics_that_feed_nothing_are_not_learnt(job):
         (one_node("Normalize", "[C1]"), ':3: Normalize needs a number, but "C1" is string'),
         (one_node("FillMissing", "[C1]"), "needs text as its fill_val"),
         (one_node("FillMissing: {fill_val: x}", "[I1]"), 'cannot fill with the text "x"'),
-        (one_node("", "[I1, c1]"), ':4: no column "c1"; did you mean "C1"?'),
+        (one_node("", "[I1, C_1]"), ':4: no column "C_1"; did you mean "C1"?'),
         (one_node("", "[I1..I3]"), ':4: no column "I3"'),
         (one_node("", "[I9..I1]"), "must count upwards"),
         (one_node("", "[Z*]"), ':4: no column matches "Z*"'),

@@ -106,19 +106,18 @@ class Passes:
         return self._sampler.of(names) if self._sampler and names else None
 
     def samples(self) -> dict[str, Sampled]:
-        """Once the job is done. The columns that it did not read, or read before it was resumed, get a pass now."""
+        """Once the job is done. The columns that it did not read get a pass now."""
         engine, sampler = self.engine, self._sampler
         assert sampler is not None
         samples = engine.runner.in_one_process(sampler.gathered)
         if lacking := [name for name in sampler.hashed if name not in samples]:
-            again = Sampler.start(engine.draft.spill, sampler.of(lacking).hashed, sampler.total, sampler.count)
             reading = engine.reading(lacking, lacking, engine.batch_rows(lacking))
             edges = engine.edges(_SCAN_TASKS_PER_THREAD * engine.threads, 64 * engine.budget.capacity.batch_rows)
             with engine.stage("profile") as stage:
-                watch = partial(again.read, engine.workspace, reading, stage.advance)
+                watch = partial(sampler.of(lacking).read, engine.workspace, reading, stage.advance)
                 stage.compute([stage.add(partial(watch, part)) for part in partitions_at(engine.dataset, edges)])
-            samples |= engine.runner.in_one_process(again.gathered)
-        return {name: samples[name] for name in sampler.hashed}
+            samples = engine.runner.in_one_process(sampler.gathered)
+        return samples
 
     def edges(self, roots: Sequence[Expr], tasks: int, most_rows: int, start: int) -> list[int]:
         """Of partitions of the input's rows from `start` on."""

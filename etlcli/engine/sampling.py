@@ -1,9 +1,13 @@
 """Samples a job's input columns in whichever pass first reads them, so that a profile costs no pass of its own."""
 
 import io
+import json
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -16,6 +20,7 @@ from etlcli.progress import Advance
 from etlcli.stats.profile import Sampled
 from etlcli.stats.sample import sampled_among
 from etlcli.store import files
+from etlcli.store.journal import Journal
 from etlcli.store.workspace import Workspace
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 1 << 15, 1 << 10, 1 << 21
@@ -29,10 +34,10 @@ class Sampler:
     count: int
 
     @classmethod
-    def start(cls, spill: str, hashed: Mapping[str, bool], total: int, count: int = 0) -> "Sampler":
-        files.make_folder(folder := f"{spill}/samples-{uuid.uuid4().hex}")
-        count = count or min(max(_MOST_VALUES // max(len(hashed), 1), _FEWEST_ROWS), _MOST_ROWS)
-        return cls(folder, hashed, total, count)
+    def start(cls, journal: Journal, hashed: Mapping[str, bool], total: int) -> "Sampler":
+        """The samples go with the journal, so that a resumed run has them too."""
+        count = min(max(_MOST_VALUES // max(len(hashed), 1), _FEWEST_ROWS), _MOST_ROWS)
+        return cls(journal.within("samples").folder, hashed, total, count)
 
     def of(self, names: Iterable[str]) -> "Sampler":
         return replace(self, hashed={name: self.hashed[name] for name in names if name in self.hashed})
@@ -50,7 +55,7 @@ class Sampler:
         if rows and taken:
             arrays = [backend.xp.concatenate(each) for parts in taken.values() for each in zip(*parts, strict=True)]
             words = [backend.to_host(array).view(np.int64) for array in arrays]
-            names = np.frombuffer("\0".join(taken).encode(), np.uint8)
+            names = np.frombuffer(json.dumps(list(taken)).encode(), np.uint8)
             np.savez(content := io.BytesIO(), names, [first_row, rows], list(map(len, words)), np.concatenate(words))
             files.write_bytes(f"{self.folder}/{uuid.uuid4().hex}.npz", content.getvalue())
 
@@ -60,23 +65,33 @@ class Sampler:
 
     def gathered(self) -> dict[str, Sampled]:
         """The columns that some pass has read from end to end."""
-        runs = {name: dict[int, tuple[int, Sequence[Array]]]() for name in self.hashed}
+        runs = {name: list[tuple[int, int, Sequence[Array]]]() for name in self.hashed}
         for entry in (entry for entry in files.children(self.folder) if entry.path.endswith(".npz")):
-            names, (first_row, rows), lengths, words = np.load(io.BytesIO(files.read_bytes(entry.path))).values()
-            arrays = np.split(words, np.cumsum(lengths))
-            for i, name in enumerate(names.tobytes().decode().split("\0")):
-                runs[name][first_row] = rows, arrays[3 * i : 3 * i + 3]  # A cluster may run a task twice.
+            with suppress(ValueError, EOFError, BadZipFile):  # A power cut emptied it.
+                names, span, lengths, words = np.load(io.BytesIO(files.read_bytes(entry.path))).values()
+                arrays = np.split(words, np.cumsum(lengths))
+                for i, name in enumerate(json.loads(names.tobytes())):
+                    runs[name].append((int(span[0]), int(span.sum()), arrays[3 * i : 3 * i + 3]))
         whole = {}
-        for name, by_row in runs.items():
-            parts, at = [[np.empty(0, np.int64)] * 3], 0
-            while at in by_row:
-                parts.append(list(by_row[at][1]))
-                at += by_row[at][0]
-            if at == self.total:
-                present, values, lengths = map(np.concatenate, zip(*parts, strict=True))
+        for name, each in runs.items():
+            if (parts := _end_to_end(each, self.total)) is not None:
+                present, values, lengths = map(np.concatenate, zip([np.empty(0, np.int64)] * 3, *parts, strict=True))
                 values = values.view(np.uint64 if self.hashed[name] else np.float64)
-                whole[name] = Sampled(at, at - int(present.sum()), values, lengths.astype(np.float64))
+                whole[name] = Sampled(self.total, self.total - int(present.sum()), values, lengths.astype(np.float64))
         return whole
+
+
+def _end_to_end(runs: list[tuple[int, int, Sequence[Array]]], total: int) -> list[Sequence[Array]] | None:
+    """Runs may overlap, as a cluster may repeat a task, and a resumed job may cut the rows differently."""
+    ending_at: dict[int, tuple[int, int, Sequence[Array]]] = {0: (0, 0, ())}
+    for run in sorted(runs, key=itemgetter(0)):
+        if run[0] in ending_at:
+            ending_at.setdefault(run[1], run)
+    parts = []
+    while total in ending_at and total:
+        total, _, arrays = ending_at[total]
+        parts.append(arrays)
+    return None if total else parts[::-1]
 
 
 def _taken(backend: Backend, column: Column, places: Array, first_row: int, hashed: bool) -> tuple[Array, Array, Array]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from etlcli.store.workspace import Workspace
 class Coverage:
     keys_by_count: list[tuple[int, int]]  # by falling count
     occurrences: int  # of all keys, kept or not
-    is_cut: bool  # whether the fit left keys out
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, workspace: Workspace) -> "Coverage":
@@ -21,15 +21,7 @@ class Coverage:
         for [column] in vocabulary.blocks(workspace, ["count"], range(vocabulary.size)):
             counts, keys = np.unique(workspace.backend.to_host(column.array), return_counts=True)
             found.update(dict(zip(counts.tolist(), keys.tolist(), strict=True)))
-        return cls(
-            sorted(found.items(), reverse=True),
-            vocabulary.counted - vocabulary.missing_count,
-            vocabulary.rare_count > 0,
-        )
-
-    @property
-    def fitted_threshold(self) -> int:
-        return self.keys_by_count[-1][0] if self.is_cut and self.keys_by_count else 1
+        return cls(sorted(found.items(), reverse=True), vocabulary.counted - vocabulary.missing_count)
 
     def keys_from(self, threshold: int) -> int:
         return sum(keys for count, keys in self.keys_by_count if count >= threshold)
@@ -41,16 +33,16 @@ class Coverage:
             total, kept = total + count * min(keys, kept), max(kept - keys, 0)
         return total / self.occurrences if self.occurrences else 1.0
 
-    def new_traffic(self, threshold: int) -> float:
-        """The share of new rows like the fit's that the keys from that count on would take.
+    def new_traffic(self, kept: int) -> float:
+        """The share of new rows like the fit's that they would take.
 
         An occurrence is like a new one to the fit of all the others, where its key has one fewer (Good-Turing).
         """
-        return self.traffic(self.keys_from(max(threshold, 1) + 1))
-
-    def count_of(self, kept: int) -> int:
-        """That of the last of so many keys."""
-        for count, keys in self.keys_by_count:
-            if (kept := kept - keys) <= 0:
-                return count
-        return 1
+        left_out = self.occurrences - sum(count * keys for count, keys in self.keys_by_count)
+        unstored = min(left_out, max(self.keys_by_count[-1][0] - 1, 1)) if self.keys_by_count else 0
+        totals = zip(self.keys_by_count, accumulate(keys for _, keys in self.keys_by_count), strict=True)
+        rival = next((count for (count, _), total in totals if total > kept), unstored)  # the first key left out
+        above, sure = self.keys_from(rival + 1), self.traffic(self.keys_from(rival + 2))
+        # A cut among keys of one count keeps only some of those that fall to it.
+        tied = self.keys_from(rival) - above + (left_out if rival == 1 else 0)
+        return sure + (self.traffic(above) - sure) * (kept - above) / max(tied, 1)

@@ -1,7 +1,7 @@
 """All that `etl inspect` says of a column's values.
 
 It is worked out from exact counts for up to EXACT_UP_TO distinct values. Beyond that the counts would fill memory and
-disk, so the distinct count is HyperLogLog's, and the quantiles and commonest values are a sample's.
+disk, so the distinct count is estimated from the highest hashes, and the quantiles and commonest values are a sample's.
 """
 
 import math
@@ -122,11 +122,11 @@ class _Sketch:
 
     @property
     def distinct(self) -> float:
-        """Within about 1%, of counts far above the number of registers."""
+        """The more values a group has, the nearer its highest hash is to the top. Good to about 1%, for many."""
         if self.registers is None:
             return 0
         size, gaps = len(self.registers), 1 - self._backend.to_host(self.registers) / 2.0 ** (64 - _REGISTER_BITS)
-        return float(size * (size - 1) / gaps.sum()) - size
+        return float(size * (size - 1) / gaps.sum())
 
 
 class _Describer(Accumulator):

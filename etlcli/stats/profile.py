@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from etlcli.backends.column import Array
 
 _POINTS = 50
+_COMMON = 5
+"""A value that a sample has less often may be no commoner than any other."""
 _SURE = 1.95
 """Two samples of one distribution are further apart than this many standard errors once in a thousand times."""
 
@@ -70,7 +72,9 @@ class Commonest(BaseModel):
     def of(cls, hashes: Array) -> "Commonest":
         distinct, counts = np.unique(hashes, return_counts=True)
         top = np.argsort(-counts, kind="stable")[:_POINTS]
-        return cls(count=len(hashes), counts={f"{distinct[i]:016x}": int(counts[i]) for i in top})
+        return cls(
+            count=len(hashes), counts={f"{distinct[i]:016x}": int(counts[i]) for i in top if counts[i] >= _COMMON}
+        )
 
     def shift_to(self, hashes: Array) -> Shift:
         """The total variation distance over the commonest values of either, with all others as one."""
@@ -79,7 +83,8 @@ class Commonest(BaseModel):
         now = (np.searchsorted(ordered, sought, "right") - np.searchsorted(ordered, sought)) / len(hashes)
         before = np.array([self.counts.get(name, 0) for name in names]) / self.count
         # A value that was not recorded was at most as common as the last that was. Give it the benefit of the doubt.
-        rest, unrecorded = 1 - before.sum(), np.minimum(now, min(self.counts.values()) / self.count) * (before == 0)
+        most = (min(self.counts.values()) if len(self.counts) == _POINTS else _COMMON - 1) / self.count
+        rest, unrecorded = 1 - before.sum(), np.minimum(now, most) * (before == 0)
         before += unrecorded * min(max(rest, 0) / max(unrecorded.sum(), 1e-12), 1)
         distance = (np.abs(now - before).sum() + abs(now.sum() - before.sum())) / 2
         error = (1 / self.count + 1 / len(hashes)) ** 0.5

@@ -21,15 +21,15 @@ class Note(NamedTuple):
 
 class Journal:
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         files.make_folder(folder)
         self._earlier = {entry.path for entry in files.children(folder)}
 
     def within(self, name: str) -> "Journal":
-        return Journal(f"{self._folder}/{name}")
+        return Journal(f"{self.folder}/{name}")
 
     def note(self, *name: object) -> Note:
-        return Note(f"{self._folder}/{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:24]}.json")
+        return Note(f"{self.folder}/{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:24]}.json")
 
     def result(self, note: Note) -> Any:
         """What an earlier run recorded there, or None."""

@@ -117,7 +117,7 @@ class _Checker:
             for name in names
         }
         engine = Engine(self._settings, self._runner, datasets[""], draft, fitted.folder)
-        passes = Passes(engine, Sampler.start(draft.spill, hashed, report.rows))
+        passes = Passes(engine, Sampler.start(draft.journal, hashed, report.rows))
         report.findings += self._of_outputs(passes, plan.roots, set(names))
         for name, sampled in passes.samples().items():
             report.findings += self._of_column(name, self._profile.columns[name], sampled)
@@ -178,9 +178,7 @@ class _Checker:
                 names, "unknown", 0.0, now, total, total, "of its keys are not in the supplied vocabulary"
             )
         coverage = coverage_of(self._fitted, vocabulary)
-        expected = (
-            (1 - coverage.new_traffic(coverage.fitted_threshold)) * coverage.occurrences / max(vocabulary.counted, 1)
-        )
+        expected = (1 - coverage.new_traffic(vocabulary.size)) * coverage.occurrences / max(vocabulary.counted, 1)
         return self._rate(
             names, "unknown", expected, now, vocabulary.counted, total, "of its keys are out of vocabulary"
         )

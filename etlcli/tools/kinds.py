@@ -44,7 +44,8 @@ _NUMBER_WORDS = {
 _DRESSED_NUMBER = re.compile(
     r"(?:[^\w\s]{0,2} ?)\d[\d.,' \u00a0\u202f]*(?:[eE][-+]\d+)?(?: [^\W\d]{1,4}| ?[^\w\s]{1,2})?"
 )
-_CODE = re.compile(r"0\d+|\d{16,}|\d+(\.\d+){2,}|\d+(,\d+)*,(\d{1,2}|\d{4,}),\d+(,\d+)*")
+_CODE = re.compile(r"0\d+|\d{16,}|\d+(\.\d+)*\.\d\d?(\.\d+)+|\d+(\.\d+)+\.\d\d?")
+_THOUSANDS = re.compile(r"\d{1,3}([, ]\d{3})*")
 _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}")
 _TIME_LAYOUTS = {
     "date:%Y%m%d": r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
@@ -138,6 +139,8 @@ def _starts_small(values: Described) -> bool:
 
 def _kind_of_text(column: InspectedColumn, values: Described, is_named_id: bool, is_named_category: bool) -> Kind:
     examples = [x.strip() for x in values.examples]
+    if separator_of(column):
+        return Kind.CATEGORY
     if column.field.type_reason.startswith("it holds") and not is_named_id and not is_named_category:
         numbers = [x for x in examples if _DRESSED_NUMBER.fullmatch(x)]
         is_measure = (
@@ -149,9 +152,9 @@ def _kind_of_text(column: InspectedColumn, values: Described, is_named_id: bool,
                 f'column "{column.field.name}" looks like {"numbers" if are_numbers else "dates"}, but '
                 f"{column.field.type_reason}. Or else declare its type in input.types, which may be string"
             )
-    if not is_named_id and 2 * sum(x.count(" ") > 1 for x in examples) > len(examples) and not separator_of(column):
+    if not is_named_id and 2 * sum(x.count(" ") > 1 for x in examples) > len(examples):
         return Kind.PROSE if values.distinct > max(values.count / 2, 50) else Kind.CATEGORY
-    return Kind.ID if is_named_id or (values.distinct > _FEW and not separator_of(column)) else Kind.CATEGORY
+    return Kind.ID if is_named_id or values.distinct > _FEW else Kind.CATEGORY
 
 
 def separator_of(column: InspectedColumn) -> str | None:
@@ -166,7 +169,7 @@ def separator_of(column: InspectedColumn) -> str | None:
         if all(re.fullmatch(rf"\d+({mark}\d+)*{mark}?", x) for x in examples) and any(
             x.count(mark) > 1 for x in examples
         ):
-            return None if column.declared and mark == "," else mark
+            return None if all(map(_THOUSANDS.fullmatch, examples)) else mark
     return None
 
 

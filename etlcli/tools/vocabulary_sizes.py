@@ -29,22 +29,22 @@ def vocabulary_sizes(fitted: Fitted, dimension: int) -> list[dict[str, Any]]:
 
 
 def _choices(vocabulary: Vocabulary, coverage: Coverage, dimension: int) -> dict[str, Any]:
-    def choice(setting: str, value: int | None, keys: int, threshold: int) -> dict[str, Any]:
+    def choice(setting: str, value: int | None, keys: int) -> dict[str, Any]:
         size = vocabulary.first_id + keys
         return {
             "setting": setting,
             "value": value,
             "size": size,
             "traffic": coverage.traffic(keys),
-            "new_traffic": coverage.new_traffic(threshold),
+            "new_traffic": coverage.new_traffic(keys),
             "bytes": 4 * dimension * size,
         }
 
-    choices = [choice("as fitted", None, vocabulary.size, coverage.fitted_threshold)]
+    choices = [choice("as fitted", None, vocabulary.size)]
     for threshold in _THRESHOLDS:
         if 0 < (keys := coverage.keys_from(threshold)) < choices[-1]["size"] - vocabulary.first_id:
-            choices.append(choice("freq_threshold", threshold, keys, threshold))
+            choices.append(choice("freq_threshold", threshold, keys))
     for size in _SIZES:
         if 0 < (keys := size - vocabulary.first_id) < vocabulary.size:
-            choices.append(choice("max_size", size, keys, coverage.count_of(keys)))
+            choices.append(choice("max_size", size, keys))
     return {"keys": vocabulary.size, "occurrences": coverage.occurrences, "dimension": dimension, "choices": choices}

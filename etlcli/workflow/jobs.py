@@ -67,7 +67,7 @@ def fit(
                 for name, dtype in engine.dataset.types.items()
                 if dtypes.is_computable(dtype)
             }
-            sampler = Sampler.start(draft.spill, hashed, engine.dataset.rows)
+            sampler = Sampler.start(draft.journal, hashed, engine.dataset.rows)
             learning = Learning(engine, datasets, partial(make_plan, graph, columns), {}, sampler)
             if options:
                 options.check([field for field, _ in learning.plan.outputs])

@@ -143,7 +143,7 @@ def _ends(text: pa.Array) -> list[pa.Array]:
 
 
 def _advice(shown: str) -> str:
-    if any(map(str.isdigit, shown)):
+    if any(map(str.isdigit, shown)) and "#" not in shown:  # as in #DIV/0!
         return (
             "if that is a number or a time, see input.decimal, input.thousands and input.types, or mend it in Compute"
         )

@@ -52,7 +52,7 @@ class DelimitedFile(RawFile):
         if not head.sample_bytes:
             return None
         with self._source.opened(as_text=True, skipped=head.first_byte) as stream:
-            chunk = Chunk(self.origin, stream.read(head.sample_bytes), head.first_line)
+            chunk = Chunk(self.origin, stream.read(head.sample_bytes), head.first_line, head.is_whole)
         self._cut(chunk, 0)
         return self._block(chunk, self._names)
 

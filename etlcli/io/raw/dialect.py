@@ -37,7 +37,7 @@ class Head:
 
     def __init__(self, source: Source, options: InputOptions) -> None:
         self._origin, self._options = source.origin, options
-        self._skipped, self._lines = _first_lines(source, options.skip_rows)
+        self._skipped, self._lines, self.is_whole = _first_lines(source, options.skip_rows)
         self.quote = '"' if options.quote is None else options.quote
         self.delimiter = options.delimiter or self._find_delimiter()
         records = [record for record in self.records(self._lines) if record.filled or record.cells == [""]]
@@ -56,7 +56,8 @@ class Head:
             self._refuse_second_header()
         # The last row may be cut short, or be a footer.
         last = self._rows[-min(max(options.skip_footer or 0, 1), len(self._rows))].line if self._rows else 0
-        self.sample_bytes = len("".join(self._lines[len(above) : max(last - 1 - options.skip_rows, 0)]).encode())
+        end = None if self.is_whole else max(last - 1 - options.skip_rows, 0)
+        self.sample_bytes = len("".join(self._lines[len(above) : end]).encode())
         del self._lines, self._rows  # There may be thousands of files.
 
     def records(self, lines: Iterable[str], delimiter: str = "") -> Iterator[Record]:
@@ -220,8 +221,8 @@ def _like_those_below(record: Record, below: list[Record]) -> list[str]:
     return [cell for i, cell in enumerate(record.cells) if cell and any(x[i : i + 1] == [own[i]] for x in shapes)]
 
 
-def _first_lines(source: Source, skip_rows: int) -> tuple[int, list[str]]:
-    """After the bytes of a BOM and of the rows to skip."""
+def _first_lines(source: Source, skip_rows: int) -> tuple[int, list[str], bool]:
+    """The bytes of a BOM and of the rows to skip, the lines after those, and whether they are all."""
     skipped, filled, length, lines = 0, 0, 0, list[str]()
     with source.opened(as_text=True) as stream:
         text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
@@ -240,5 +241,5 @@ def _first_lines(source: Source, skip_rows: int) -> tuple[int, list[str]]:
             lines.append(line)
             filled, length = filled + bool(line.strip()), length + len(line) + 8
             if filled > _SAMPLE_LINES or (length > MAX_LINE_BYTES and filled != 1):
-                break
-    return skipped, lines
+                return skipped, lines, False
+    return skipped, lines, True
