@@ -102,7 +102,8 @@ class ColumnProfile(BaseModel):
     @classmethod
     def of(cls, sampled: Sampled) -> "ColumnProfile":
         values, are_numbers = sampled.values, sampled.values.dtype.kind == "f"
-        rises = are_numbers and (values[1:] >= values[:-1]).all() and (values[1:] > values[:-1]).sum() > _POINTS
+        steps = min(max(len(values) // 2, _COMMON), _POINTS)  # Fewer, and it is just sorted.
+        rises = are_numbers and (values[1:] >= values[:-1]).all() and np.unique(values).size > steps
         return cls(
             missing=sampled.missing,
             values=(Spread if are_numbers else Commonest).of(values) if len(values) else None,
