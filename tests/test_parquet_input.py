@@ -1,6 +1,8 @@
 import datetime
 import decimal
+import gzip
 import math
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -108,6 +110,18 @@ def test_names_with_dots_and_slashes(job):
 @pytest.mark.parametrize("codec", ["gzip", "zstd", "brotli", "lz4", "none"])
 def test_codecs(one_job, codec):
     assert one_job.run(COPY, one_job.file([1, None, 3], compression=codec))["x"] == [1, None, 3]
+
+
+def test_a_page_of_two_gzip_members(one_job):
+    values = [i % 700 for i in range(20_000)]
+    content = one_job.file(values, compression="gzip", compression_level=1, use_dictionary=False).read_bytes()
+    start, unpacker = content.index(b"\x1f\x8b"), zlib.decompressobj(31)
+    page = unpacker.decompress(content[start:])
+    end = len(content) - len(unpacker.unused_data)
+    first, second = gzip.compress(page[:-800]), gzip.compress(page[-800:])
+    name = b"x" * (end - start - len(first) - len(second) - 1) + b"\0"  # fills the page up to its old length
+    two = content[:start] + first + second[:3] + b"\x08" + second[4:10] + name + second[10:] + content[end:]
+    assert len(two) == len(content) and one_job.run(COPY, one_job.text(two, ".parquet"))["x"] == values
 
 
 def test_spark_times_do_not_wrap(one_job):

@@ -126,6 +126,17 @@ def test_min_count_repeats_until_stable(job):
     assert parts(job, data, "--fraction 0.5,0.5 --min-count item=50") == {"train": [], "test": []}
 
 
+def test_a_chain_that_loses_two_rows_a_round_takes_few_passes(one_job):
+    chain = {
+        "user": [i // 2 for i in range(1, 999)] + [-1, -1, -2, -2],
+        "item": [i // 2 for i in range(998)] + [-1, -2] * 2,
+    }
+    flags = ["--fraction", "0.5,0.5", "--min-count", "user=2,item=2", *one_job.flags]
+    said = etl("split", one_job.file(chain), "-o", output := one_job.path(), *flags).stderr
+    assert "left out 998 of 1,002 rows" in said and "count 3" not in said
+    assert sorted(pq.read_table(output)["user"].to_pylist()) == [-2, -2, -1, -1]
+
+
 MIDNIGHT = 1_706_659_200
 
 

@@ -47,8 +47,10 @@ def describe(path: str, origin: str) -> ParquetFile:
         raise EtlError(f'{origin}: two columns are named "{repeated}"')
     layout = zlib.crc32(str(footer.schema).partition("\n")[2].encode())  # The first line is the object's address.
     row_groups = tuple(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
+    chunks = map(footer.row_group(0).column, range(footer.num_columns)) if row_groups else ()
+    has_gzip = any(chunk.compression == "GZIP" for chunk in chunks)
     types, nested = _columns_of(schema.remove_metadata())
-    return ParquetFile(path, os.path.getsize(path), types, layout, row_groups, origin, leaves=nested)
+    return ParquetFile(path, os.path.getsize(path), types, layout, row_groups, origin, leaves=nested, has_gzip=has_gzip)
 
 
 @lru_cache(16)

@@ -38,6 +38,7 @@ class ParquetFile:
     origin_row: int = 0  # rows of the origin before this file's first
     constants: Mapping[str, str | None] = field(default_factory=dict)  # from key=value folders
     leaves: Mapping[str, Leaf] = field(default_factory=dict)  # the columns that are not stored under their names
+    has_gzip: bool = False
 
     @cached_property
     def starts(self) -> list[int]:

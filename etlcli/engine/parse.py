@@ -12,7 +12,7 @@ from etlcli.store.arrow_parts import Stored
 
 _PARSER_BYTES = 32 << 20
 """Arrow's buffers, for each thread."""
-_SMALLEST_BLOCK_BYTES = 1 << 20
+_SMALLEST_BLOCK_BYTES = 1 << 17
 _MOST_NOTES = 5
 
 
@@ -37,7 +37,8 @@ def parse_raw(
             tasks = []
             for path, estimate in zip(waiting, estimates, strict=True):
                 threads = max(min(round(budget.threads * sizes[path] / total), budget.threads // len(processes)), 1)
-                even = budget.batch_bytes if estimate is None else max(sizes[path] // threads, _SMALLEST_BLOCK_BYTES)
+                # Without an estimate it is compressed, and holds several times its size.
+                even = sizes[path] * (8 if estimate is None else 1) // threads + _SMALLEST_BLOCK_BYTES
                 size = max(min(budget.batch_bytes // 2, even), 1)
                 convert = partial(converter.convert, raw.files[path], draft.spill, size, threads, stage.advance)
                 name = ["parse", path, columns, converter.seen]

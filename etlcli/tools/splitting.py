@@ -31,6 +31,7 @@ from etlcli.io.options import InputOptions
 from etlcli.io.parquet_output import OutputOptions
 from etlcli.ops.base import Feature
 from etlcli.selectors import plain_names
+from etlcli.stats import core
 from etlcli.stats.base import Statistic
 from etlcli.stats.counts import Counts
 from etlcli.stats.extremes import Extremes
@@ -138,28 +139,40 @@ class _Splitter:
             self._note(f"--min-count left out {dropped:,} of {self._engine.dataset.rows:,} rows.")
         return counts
 
-    def _learnt(self, name: str, statistics: Sequence[tuple[Statistic[Any], Expr]]) -> list[Any]:
+    def _learnt(self, name: str, statistics: Sequence[tuple[Statistic[Any], list[Expr]]]) -> list[Any]:
         stem = name.replace(" ", "-")
         requests = {
-            f"{name} {i}": Request(statistic, (x,), (False,), "split", f"{stem}-{i}")
+            f"{name} {i}": Request(statistic, tuple(x), (False,) * len(x), "split", f"{stem}-{i}")
             for i, (statistic, x) in enumerate(statistics)
         }
-        self._passes.expect([*self._needed, *(x for _, x in statistics)], {}, 0)
+        self._passes.expect([*self._needed, *(x for _, each in statistics for x in each)], {}, 0)
         return list(fit_pass(self._passes, name, requests, keep=False)[0].values())
 
     def _keep_frequent(self) -> None:
-        """Dropping a user's rows can leave an item too few, so it goes on until a round drops none."""
-        limits, number = self._how.min_count, 0
+        """Dropping a user's rows can leave an item too few. Each round is a pass, until memory holds what is left."""
+        limits, engine, number = self._how.min_count, self._engine, 0
         while limits:
             counts = [
-                (Counts(self._fields[name].type, 0, least, None), self._columns[name]) for name, least in limits.items()
+                (Counts(self._fields[name].type, 1, least, None), [self._columns[name]])
+                for name, least in limits.items()
             ]
             vocabularies = self._learnt(f"count {(number := number + 1)}", counts)
             if not any(vocabulary.rare_count for vocabulary in vocabularies):
+                return None
+            positions = [Lookup(self._inputs[name], x, -1, 0) for name, x in zip(limits, vocabularies, strict=True)]
+            self._keep([x >= 0 for x in positions])
+            left = min(x.counted - x.rare_count for x in vocabularies)
+            if number > 1 and 0 < left * len(limits) * core.BYTES_PER_VALUE < min(engine.budget.most_bytes, 2**31):
+                assert isinstance(self._rows, Picked)
+                [found] = self._learnt(
+                    "core", [(core.Core(tuple(limits.values())), [Take(x, self._rows) for x in positions])]
+                )
+                self._keep([apply(splits.is_flagged, *each) for each in zip(positions, found.flags(), strict=True)])
                 return
-            found = (Lookup(self._inputs[name], x, -1, 0) >= 0 for name, x in zip(limits, vocabularies, strict=True))
-            self._rows = rows = Picked(SourceRows(), apply(basic.true_rows, reduce(and_, found)))
-            self._columns = {name: Take(x, rows) for name, x in self._inputs.items()}
+
+    def _keep(self, conditions: Sequence[Expr]) -> None:
+        self._rows = rows = Picked(SourceRows(), apply(basic.true_rows, reduce(and_, conditions)))
+        self._columns = {name: Take(x, rows) for name, x in self._inputs.items()}
 
     def _parts(self) -> Expr:
         """Each row's, as a number. Rows that must stay together take the order and the place of their last one."""
@@ -213,7 +226,7 @@ class _Splitter:
             )
         dtype = order.type
         if is_number:
-            [ends] = self._learnt("range", [(Extremes(), order.expr)])
+            [ends] = self._learnt("range", [(Extremes(), [order.expr])])
             if (unit := None if ends.min is None else times.epoch_unit(ends.min, ends.max)) is None:
                 raise EtlError(f'the numbers in "{self._how.order}" are no times since 1970, so --at needs a number')
             self._note(f'Took "{self._how.order}" for {unit} since 1970, to compare it with {text}.')
@@ -224,7 +237,7 @@ class _Splitter:
     def _beyond_shares(self, order: Value, unit: Expr) -> list[Expr]:
         """For each cut, whether a row is past it. Where rows tie at a cut, a second pass finds it among them."""
         x, dtype = order.expr, _widest(order.type)
-        [found] = self._learnt("cut", [(Cuts(dtype, tuple(accumulate(self._how.shares[:-1]))), x)])
+        [found] = self._learnt("cut", [(Cuts(dtype, tuple(accumulate(self._how.shares[:-1]))), [x])])
         later = []
         for i, cut in enumerate(found.cuts):
             if cut is None or not cut.ties_before:
@@ -232,7 +245,7 @@ class _Splitter:
                 continue
             among_ties = Cuts(_widest(pa.int64()), (Fraction(cut.ties_before, cut.ties),))
             [places] = self._learnt(
-                f"ties {i + 1}", [(among_ties, apply(basic.keep_where, unit, call("equal", x, cut.value)))]
+                f"ties {i + 1}", [(among_ties, [apply(basic.keep_where, unit, call("equal", x, cut.value))])]
             )
             later.append(call("greater", x, cut.value) | (call("equal", x, cut.value) & (unit >= places.cuts[0].value)))
         return later

@@ -17,7 +17,8 @@ _Encoding = plc.io.types.ColumnEncoding
 def read(pieces: Sequence[Piece], schema: pa.Schema) -> dict[str, Column]:
     """Those columns that cuDF reads as the wanted type. The pieces must be consecutive."""
     fields = [field for field in schema if _is_readable(field, pieces)]
-    if not fields:
+    # Of a page of several gzip members, cuDF unpacks the first and leaves the rest as whatever was in memory.
+    if not fields or any(piece.file.has_gzip for piece in pieces):
         return {}
     # One call decodes many files at once, if they have one schema.
     runs = groupby(pieces, key=lambda piece: piece.file.layout)

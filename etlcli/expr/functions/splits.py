@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 
 from etlcli.backends import columns
-from etlcli.backends.column import Column
+from etlcli.backends.base import Backend
+from etlcli.backends.column import Array, Column
 from etlcli.backends.segments import Segments
+
+
+def is_flagged(backend: Backend, positions: Column, flags: Array) -> Column:
+    """False for a position that has no flag."""
+    within = (positions.array >= 0) & (positions.array < len(flags))
+    return Column(within & backend.to_device(flags).take(positions.array * within))
 
 
 def for_each_row(segments: Segments, aggregate: Callable[..., Column], *arguments: Any) -> Column:

@@ -156,6 +156,9 @@ def _in_words(type_name: str) -> str:
 
 def _in_order(work: Iterable[Callable[[], _T]], threads: int) -> Iterator[_T]:
     """Takes on no more than it can soon start, unlike `pool.map`."""
+    if threads == 1:
+        yield from (each() for each in work)
+        return
     waiting = deque[Future[_T]]()
     with ThreadPoolExecutor(threads) as pool:
         for each in work:

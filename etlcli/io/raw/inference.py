@@ -179,8 +179,9 @@ def _integers(text: pa.Array, dtype: pa.DataType) -> pa.Array:
 
 def _floats(text: pa.Array, dtype: pa.DataType) -> pa.Array | None:
     values = text.cast(dtype)
-    overflowed = pc.match_substring(text.filter(pc.is_inf(values)), "inf", ignore_case=True).false_count
-    return None if overflowed else values
+    if not (infinite := pc.is_inf(values)).true_count:
+        return values
+    return None if pc.match_substring(text.filter(infinite), "inf", ignore_case=True).false_count else values
 
 
 def first_failure(text: pa.Array, fails: Callable[[pa.Array], bool]) -> int:
