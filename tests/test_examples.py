@@ -9,6 +9,7 @@ from pathlib import Path
 import duckdb
 import jsonschema
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, Output, etl
 from ruamel.yaml import YAML
@@ -118,3 +119,12 @@ def test_yoochoose(example):
 
 def test_history(example):
     check_history(example("history")("valid"), ["data/movielens/ratings.csv", "data/movielens/later.csv"])
+
+
+def test_the_commands_of_the_page_on_tools(tmp_path, monkeypatch):
+    (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
+    monkeypatch.chdir(tmp_path)
+    commands = (ROOT / "docs/tools.md").read_text().partition("```sh\n")[2].partition("```")[0].splitlines()
+    *_, checked = (etl(*command.split()[1:]) for command in commands)
+    assert "No drift" in checked.stdout
+    assert Output(tmp_path / "readable")["genres"] == pq.read_table("parts/train")["genres"].to_pylist()

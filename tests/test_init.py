@@ -35,6 +35,7 @@ def click_log():
         "history": [str(list(range(x))) for x in random.integers(0, 4, ROWS)],
         "words": random.choice(["['x y', 'z']", '["z"]'], ROWS),
         "review": [f"what I wrote on visit {i}" for i in range(ROWS)],
+        "purchased": random.random(ROWS) < 0.1,
         "blank": [None] * ROWS,
         "clicked": random.random(ROWS) < 0.2,
     }
@@ -65,7 +66,7 @@ def test_a_click_log_becomes_trainable(one_job):
     assert decoded["item_id"] == log["item_id"] and decoded["genres"] == [x.split("|") for x in log["genres"]]
     assert decoded["history"] == [list(map(str, json.loads(x))) for x in log["history"]]
     assert {tuple(x) for x in decoded["words"]} == {("x y", "z"), ("z",)}
-    assert all(f"# Left out [{name}]" in text for name in ("id", "review", "blank"))
+    assert all(f"# Left out [{name}]" in text for name in ("id", "review", "blank", "purchased"))
     workflow, schema = YAML(typ="safe").load(text), text.partition("$schema=")[2].partition("\n")[0]
     assert workflow["input"]["delimiter"] == "," and workflow["input"]["types"]["day"] == "date:%d/%m/%Y"
     jsonschema.validate(workflow, json.loads((one_job.folder / schema).read_text()))

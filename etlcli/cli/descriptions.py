@@ -1,6 +1,7 @@
 """What `inspect` and `check` print, and the wording that the page shares."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from etlcli.tools.checking import Report
 
 CHOICE_HEADINGS = ["setting", "ids", "traffic kept", "of new rows", "embeddings"]
-_BARS = " ▁▂▃▄▅▆▇█"
+_BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_POINTS = {"Numbers and list lengths": ["min", "25%", "50%", "75%", "max", "skew"], "Times": ["min", "50%", "max"]}
 
 
 def shown(value: Any, width: int = 24) -> str:
@@ -53,13 +55,17 @@ def print_inspection(data: dict[str, Any]) -> None:
             ([x["name"], x["type"], *(_frequencies(x) if "top" in x else [])] for x in columns),
             unbroken=["missing", "distinct", "top 10"],
         )
-        spreads = [(x["name"], x) for x in columns if x.get("quantiles")]
-        spreads += [(f"len({x['name']})", x["lengths"]) for x in columns if x.get("lengths", {}).get("quantiles")]
-        if spreads:
-            headings = ["column", "min", "25%", "50%", "75%", "99%", "max", "skewness", "histogram"]
-            print_table(
-                "Numbers, times and list lengths", headings, ([name, *_spread(x)] for name, x in spreads), headings[-1:]
-            )
+        spreads = {x["name"]: x for x in columns} | {
+            f"len({x['name']})": x["lengths"] for x in columns if "lengths" in x
+        }
+        for title, points in _POINTS.items():
+            rows = [
+                [name, *_spread(x, points)]
+                for name, x in spreads.items()
+                if x.get("quantiles") and isinstance(x["min"], str) == (title == "Times")
+            ]
+            if rows:
+                print_table(title, ["column", *points, "histogram"], rows, unbroken=["histogram"])
         if not all(x.get("exact", True) for x in columns):
             click.echo("~ marks an estimate. That column's quantiles and top values are from a sample.")
     for vocabulary in data.get("vocabularies", ()):
@@ -74,15 +80,12 @@ def _frequencies(column: dict[str, Any]) -> list[str]:
     return [percent(column["missing_share"]), distinct(column), percent(column["top_share"]), top]
 
 
-def _spread(column: dict[str, Any]) -> list[str]:
-    points = [column["min"], *(column["quantiles"][x] for x in ("0.25", "0.5", "0.75", "0.99")), column["max"]]
-    skewness = "" if column.get("skewness") is None else f"{column['skewness']:.1f}"
-    return [*(shown(x, 30) for x in points), skewness, _bars(column["histogram"]["counts"])]
-
-
-def _bars(counts: Sequence[int]) -> str:
-    """Any bin with a value shows."""
-    return "".join(_BARS[math.ceil(8 * count / max(*counts, 1))] for count in counts)
+def _spread(column: dict[str, Any], points: Sequence[str]) -> list[str]:
+    figures = column | {f"{float(key):.0%}": value for key, value in column["quantiles"].items()}
+    figures["skew"] = "" if column.get("skewness") is None else f"{column['skewness']:z.1f}"
+    counts, bars = column["histogram"]["counts"], _BARS if "utf" in sys.stdout.encoding.lower() else _ASCII_BARS
+    histogram = "".join(bars[math.ceil(8 * count / max(*counts, 1))] for count in counts)  # Any value shows.
+    return [*(shown(figures[x], 30) for x in points), histogram]
 
 
 def print_check(report: "Report") -> None:

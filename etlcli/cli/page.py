@@ -11,11 +11,11 @@ from etlcli.cli.terminal import as_text
 _STYLE = """
 :root { color-scheme: light dark; --mark: #3b74c4; --faint: #8884 }
 body { font: 14px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 92em }
-h1, section { overflow-wrap: anywhere }
-main { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(min(100%, 24em), 1fr)) }
+h1, h2, .top td { overflow-wrap: anywhere } section { overflow-x: auto }
+main { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(min(100%, 28em), 1fr)) }
 section { border: 1px solid var(--faint); border-radius: 6px; padding: .8em 1em; min-width: 0 }
 h1 { font-size: 1.4em } h2 { font-size: 1.05em; margin: 0 } h3 { font-size: 1em; margin: .8em 0 .2em }
-p { margin: .3em 0 } small { opacity: .75; font-weight: normal }
+p { margin: .3em 0 } p > small { display: inline-block; margin-right: 1em } small { opacity: .75; font-weight: normal }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: right; padding: 1px 4px; unicode-bidi: plaintext } th { font-weight: normal; opacity: .75 }
 td:first-child, th:first-child { text-align: left } td + td { white-space: nowrap }
@@ -54,9 +54,9 @@ def as_html(title: str, data: dict[str, Any]) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> _Markup:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]], **attributes: str) -> _Markup:
     head = [_tag("tr", *(_tag("th", heading) for heading in headings))] * bool(headings)
-    return _tag("table", *head, *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows))
+    return _tag("table", *head, *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows), **attributes)
 
 
 def _column(column: dict[str, Any]) -> Iterator[_Markup]:
@@ -71,7 +71,7 @@ def _column(column: dict[str, Any]) -> Iterator[_Markup]:
     yield from _spread(column)
     if column["top"]:
         yield _tag("h3", "Top values")
-        yield _table([], (_top_row(x, column) for x in column["top"]))
+        yield _table([], (_top_row(x, column) for x in column["top"]), **{"class": "top"})
     if "lengths" in column:
         yield _tag("h3", "List lengths")
         yield from _spread(column["lengths"])
@@ -105,7 +105,7 @@ def _spread(column: dict[str, Any]) -> Iterator[_Markup]:
     yield _plot("Histogram", bars, edges[0], edges[-1])
     figures = {f"{float(key):.0%}": value for key, value in column["quantiles"].items()}
     figures |= {key: column[key] for key in ("mean", "std", "skewness") if column.get(key) is not None}
-    yield _tag("p", _tag("small", " · ".join(f"{key}\u2009{shown(value, 30)}" for key, value in figures.items())))
+    yield _tag("p", *(_tag("small", f"{key}: ", _tag("b", shown(value, 30))) for key, value in figures.items()))
 
 
 def _vocabulary(vocabulary: dict[str, Any]) -> _Markup:

@@ -14,17 +14,8 @@ from etlcli.stats.description import Described
 from etlcli.tools.inspecting import InspectedColumn
 
 TARGET_NAMES = [
-    "label",
-    "target",
-    "click",
-    "clicked",
-    "is_click",
-    "is_clicked",
-    "rating",
-    "converted",
-    "purchased",
-    "y",
-]
+    "label", "target", "click", "clicked", "is_click", "is_clicked", "rating", "liked", "converted", "purchased", "y",
+]  # fmt: skip
 ENTITIES = {
     "user": {"user", "uid", "customer", "visitor", "member", "account"},
     "session": {"session", "sid", "visit"},

@@ -158,7 +158,7 @@ class _Splitter:
             ]
             vocabularies = self._learnt(f"count {(number := number + 1)}", counts)
             if not any(vocabulary.rare_count for vocabulary in vocabularies):
-                return None
+                return
             positions = [Lookup(self._inputs[name], x, -1, 0) for name, x in zip(limits, vocabularies, strict=True)]
             self._keep([x >= 0 for x in positions])
             left = min(x.counted - x.rare_count for x in vocabularies)

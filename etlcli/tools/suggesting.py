@@ -108,6 +108,8 @@ def _guessed_target(inspection: Inspection) -> list[str]:
 
 
 def _reason_to_leave_out(column: InspectedColumn, kind: Kind, rows: int, has_target: bool) -> str | None:
+    if has_target and column.field.name.casefold() in kinds.TARGET_NAMES[:-1]:  # y is also a coordinate.
+        return "named like another outcome, which could give the target away"
     is_unique = column.values and not column.lengths and rows > 50 and column.values.distinct > 0.98 * rows
     is_row_id = (
         kind is Kind.ID and not kinds.entity_of(column.field.name) and (is_unique or column.field.name.lower() == "id")
