@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 
 from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Batch, Column
+from etlcli.backends.column import Array, Batch, Coded, Column
 from etlcli.engine.partitions import Partition, Reading
 from etlcli.expr.evaluate import nan_as_missing
 from etlcli.progress import Advance
@@ -24,6 +25,14 @@ from etlcli.store.journal import Journal
 from etlcli.store.workspace import Workspace
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 1 << 15, 1 << 10, 1 << 21
+
+
+class _Taken(NamedTuple):
+    """From one batch of one column."""
+
+    missing: list[Array]  # the number of such rows, if there can be any
+    values: Column
+    lengths: Column
 
 
 @dataclass(frozen=True)
@@ -44,17 +53,16 @@ class Sampler:
 
     def watching(self, backend: Backend, batches: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
         """One partition's batches. What they show goes in a file, which any process can then read."""
-        first_row, rows, taken = 0, 0, {name: list[tuple[Array, Array, Array]]() for name in self.hashed}
+        first_row, rows, taken = 0, 0, {name: list[_Taken]() for name in self.hashed}
         for start, batch in batches:
             first_row, rows = first_row if rows else start, rows + batch.rows
             places = backend.to_device(sampled_among(start, batch.rows, self.total, self.count))
             for name, parts in taken.items():
-                parts.append(_taken(backend, batch.columns[name], places, start, self.hashed[name]))
+                parts.append(_taken(backend, batch.columns[name], places, start))
             yield start, batch
             del batch  # before the next is read
         if rows and taken:
-            arrays = [backend.xp.concatenate(each) for parts in taken.values() for each in zip(*parts, strict=True)]
-            words = [backend.to_host(array).view(np.int64) for array in arrays]
+            words = [x for name, parts in taken.items() for x in _on_host(backend, parts, self.hashed[name])]
             names = np.frombuffer(json.dumps(list(taken)).encode(), np.uint8)
             np.savez(content := io.BytesIO(), names, [first_row, rows], list(map(len, words)), np.concatenate(words))
             files.write_bytes(f"{self.folder}/{uuid.uuid4().hex}.npz", content.getvalue())
@@ -75,9 +83,9 @@ class Sampler:
         whole = {}
         for name, each in runs.items():
             if (parts := _end_to_end(each, self.total)) is not None:
-                present, values, lengths = map(np.concatenate, zip([np.empty(0, np.int64)] * 3, *parts, strict=True))
+                missing, values, lengths = map(np.concatenate, zip([np.empty(0, np.int64)] * 3, *parts, strict=True))
                 values = values.view(np.uint64 if self.hashed[name] else np.float64)
-                whole[name] = Sampled(self.total, self.total - int(present.sum()), values, lengths.astype(np.float64))
+                whole[name] = Sampled(self.total, int(missing.sum()), values, lengths.astype(np.float64))
         return whole
 
 
@@ -94,17 +102,34 @@ def _end_to_end(runs: list[tuple[int, int, Sequence[Array]]], total: int) -> lis
     return None if total else parts[::-1]
 
 
-def _taken(backend: Backend, column: Column, places: Array, first_row: int, hashed: bool) -> tuple[Array, Array, Array]:
-    """The number of rows that are present, and the sampled values and lengths."""
+def _taken(backend: Backend, column: Column, places: Array, first_row: int) -> _Taken:
+    """It waits for no result on a GPU, unless the column holds floats, text or lists."""
     xp, column = backend.xp, nan_as_missing(backend, column)
-    mask, lengths = columns.row_mask(column), xp.empty(0, np.int64)
-    present = xp.full(1, columns.row_count(column) if mask is None else xp.count_nonzero(mask), np.int64)
-    places = places if mask is None else places[mask.take(places)]
-    if column.lists is not None:
-        starts = column.lists.offsets.take(places)
-        lengths = (column.lists.offsets.take(places + 1) - starts).astype(np.int64)
-        places = (starts + (places + first_row) % xp.maximum(lengths, 1))[lengths > 0]
-        places = places if column.valid is None else places[column.valid.take(places)]
-    values = keys.take(backend, column.values, places)
-    numbers = keys.hash_by_value(backend, values) if hashed else Column(values).array.astype(np.float64)
-    return present, numbers, lengths
+    mask, lengths = columns.row_mask(column), Column(xp.empty(0, np.int64))
+    missing = [] if mask is None else [len(mask) - xp.count_nonzero(mask)]
+    if column.lists is None:
+        if isinstance(coded := column.values, Coded):
+            values = columns.take(backend, Column(coded.dictionary), codes := coded.codes.take(places), codes >= 0)
+            return _Taken(missing, values, lengths)
+        return _Taken(missing, columns.take(backend, column, places), lengths)
+    starts = column.lists.offsets.take(places)
+    sizes = (column.lists.offsets.take(places + 1) - starts).astype(np.int64)
+    elements = starts + (places + first_row) % xp.maximum(sizes, 1)
+    chosen = columns.take(backend, Column(column.values, column.valid), elements, sizes > 0)
+    return _Taken(missing, chosen, Column(sizes, None if mask is None else mask.take(places)))
+
+
+def _on_host(backend: Backend, parts: Sequence[_Taken], hashed: bool) -> list[Array]:
+    """As 8-byte words."""
+
+    def present(column: Column, numbers: Array) -> Array:
+        return backend.to_host(numbers)[slice(None) if column.valid is None else backend.to_host(column.valid)]
+
+    values, lengths = (columns.concatenate(backend, [part[i] for part in parts]) for i in (1, 2))  # type: ignore[misc]
+    numbers = present(values, keys.hash_by_value(backend, values.values) if hashed else values.array)
+    missing = np.array([sum(int(count) for part in parts for count in part.missing)])
+    return [
+        missing,
+        (numbers if hashed else numbers.astype(np.float64)).view(np.int64),
+        present(lengths, lengths.array),
+    ]

@@ -1,10 +1,10 @@
 """An even sample of rows, which depends on their number alone."""
 
 from functools import lru_cache
+from hashlib import shake_128
 
 import numpy as np
 
-from etlcli.backends import keys, load_backend
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column
 
@@ -15,9 +15,8 @@ def sampled_rows(total: int, count: int) -> Array:
     if total <= count:
         return np.arange(total)
     edges = np.linspace(0, total, count + 1).astype(np.int64)
-    return edges[:-1] + (keys.xxh64(load_backend("cpu"), edges[:-1]) % np.diff(edges).astype(np.uint64)).astype(
-        np.int64
-    )
+    noise = np.frombuffer(shake_128(b"").digest(4 * count), "<u4")
+    return edges[:-1] + noise % np.diff(edges)
 
 
 def sampled_among(first_row: int, rows: int, total: int, count: int) -> Array:
