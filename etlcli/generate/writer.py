@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import etlcli
 from etlcli.backends import host
 from etlcli.engine.partitions import even_edges
 from etlcli.engine.runner import Runner
@@ -57,7 +56,7 @@ def write_data(
             stage.compute(writes)
         files.write_bytes(f"{draft.folder}/_workflow.yaml", shape.workflow().encode())
 
-    build_folder(output, {"flags": [repr(shape), edges, seed], "version of etl": etlcli.__version__}, build, progress)
+    build_folder(output, {"flags": [repr(shape), edges, seed]}, build, progress)
 
 
 def _block_rows(shape: Shape) -> int:
