@@ -65,7 +65,7 @@ def zipped(text):
         ("no,title\n1,café\n,b\n", ".csv", {"names": ["id", "name"], "header": True}),
         (CLEAN + "Total,1\n\n", ".csv", {"skip_footer": 1}),
         ('{"id": 1, "name": "caf\\u00e9"}\r\n\n{"name": "b"}', ".json", {}),
-        (gzip.compress('\ufeff{"id": 1, "name": "café"}\n{"name": "b", "id": null}\n'.encode()), ".gz", {}),
+        (gzip.compress('\ufeff{"id": 1, "name": "café"}\n{"name": "b", "id": null}\n'.encode(), mtime=0), ".gz", {}),
     ],
 )
 @pytest.mark.parametrize("block_bytes", [None, 2])
