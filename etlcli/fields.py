@@ -49,6 +49,7 @@ class Field:
     cardinality: int | None = None  # for ids: one more than the largest possible
     vocabulary: str | None = None  # columns with the same vocabulary can share an embedding table
     id_offset: int = 0  # added to the vocabulary's ids, where several share one range
+    id_range: str | None = None  # names that range
     members: tuple[tuple[str, pa.DataType], ...] = ()  # of a key of several columns, or of ids that stand for one
     type_reason: str = ""  # why a column of a text file was given its type
     lengths: Lengths = field(default_factory=Lengths)
@@ -61,6 +62,13 @@ class Field:
     @property
     def is_list(self) -> bool:
         return pa.types.is_list(self.type)
+
+    @property
+    def width(self) -> int | None:
+        """The values that each row has, if that is fixed."""
+        if not self.is_list:
+            return 1
+        return self.lengths.max if self.lengths.min == self.lengths.max else None
 
     @property
     def is_slot(self) -> bool:
@@ -100,7 +108,7 @@ class Field:
     def with_element(self, element: pa.DataType) -> "Field":
         """The field with new values, which are no longer ids."""
         new_type = dtypes.with_element(self.type, element)
-        return replace(self, type=new_type, cardinality=None, vocabulary=None, id_offset=0, members=(), type_reason="")
+        return Field(self.name, new_type, self.nullable, self.tags, lengths=self.lengths, properties=self.properties)
 
     def as_ids(self, dtype: str, cardinality: int | None) -> "Field":
         ids = self.with_element(dtypes.from_name(dtype)).tagged([Tag.CATEGORICAL])

@@ -64,12 +64,12 @@ def movies(count):
 
 def ratings(rows, start):
     times = start + np.sort(rng.integers(0, 90 * 86_400, rows))
-    return {
-        "userId": 1 + keys(rows, 300),
-        "movieId": 1 + keys(rows, 1900),
-        "rating": rng.integers(1, 11, rows) / 2,
-        "timestamp": times,
-    }
+    users = 1 + keys(rows, 300)
+    films = (
+        1 + (keys(rows, 1900) // 4 + 190 * (users % 10)) % 1900
+    )  # Ten tastes, so that a model has something to learn.
+    stars = 3.2 + np.sin(users) + np.sin(films) + rng.normal(0, 0.6, rows)
+    return {"userId": users, "movieId": films, "rating": np.clip(np.round(2 * stars), 1, 10) / 2, "timestamp": times}
 
 
 def yoochoose(rows, first):

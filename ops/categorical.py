@@ -12,12 +12,12 @@ from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.expr.nodes import Coalesce, Expr, Lookup, Unfitted, call
 from etlcli.ops.base import Context, Example, Feature, Group, Op, parameter, pending
-from etlcli.ops.hashing import FIRST_UNKNOWN_ID, MISSING_ID, bucket_of
+from etlcli.ops.hashing import bucket_of
 from etlcli.ops.keys import as_one_key, exact, key_columns, require_comparable, require_hashable
 from etlcli.ops.settings import AsTypeName, Buckets, TableName, require_known
 from etlcli.ops.summary import Summary, with_keys
 from etlcli.stats.counts import Counts
-from etlcli.stats.key_file import KeyFile
+from etlcli.stats.key_file import FIRST_UNKNOWN_ID, MISSING_ID, KeyFile
 
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 _IdType = Annotated[Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"], AsTypeName]
@@ -76,7 +76,9 @@ class Categorify(Op):
         sizes = {fit.file: fit.first_id + fit.size for _, fit in fitted if not isinstance(fit, Unfitted)}
         *starts, total = accumulate(sizes.values(), initial=0)
         offsets = dict(zip(sizes, starts, strict=True))
-        return [self._encoded(keys, fit, offsets[getattr(fit, "file", "")], total) for keys, fit in fitted]
+        return [
+            self._encoded(keys, fit, offsets[getattr(fit, "file", "")], total, context.name) for keys, fit in fitted
+        ]
 
     def _fitted(self, group: Group, context: Context) -> tuple[Group, KeyFile | Unfitted]:
         """The keys to look up, and their vocabulary."""
@@ -91,6 +93,7 @@ class Categorify(Op):
             if statistic.min_count or statistic.most_keys is not None or self.vocabulary:
                 raise EtlError(f'has vocabs for "{name}", which excludes freq_threshold, max_size and vocabulary')
             return keys, self._supplied(table, group, combined, first_id, context)
+        statistic = replace(statistic, members=tuple(dtype for _, dtype in keys[0].field.members))
         fit = context.learn(self.vocabulary or name, statistic, keys, "workflow" if self.vocabulary else "op")
         if not isinstance(fit, Unfitted) and fit.size:
             kinds = {dtypes.key_kind(dtypes.from_name(fit.key_type)), "null"}
@@ -114,7 +117,9 @@ class Categorify(Op):
         summary.keys[0] = Feature(field, self.checks.require(key, summary.size() <= 1, key, problem))
         return summary.stored({}, first_id=first_id)
 
-    def _encoded(self, keys: Group, fit: KeyFile | Unfitted, offset: int = 0, total: int = 0) -> Group:
+    def _encoded(
+        self, keys: Group, fit: KeyFile | Unfitted, offset: int = 0, total: int = 0, id_range: str | None = None
+    ) -> Group:
         if isinstance(fit, Unfitted):
             return [Feature(field.as_ids(self.dtype, None), fit.of(*fit.inputs, x)) for field, x in keys]
         cardinality, name = total or fit.first_id + fit.size, keys[0].field.name
@@ -123,7 +128,11 @@ class Categorify(Op):
         return [
             Feature(
                 replace(
-                    field.as_ids(self.dtype, cardinality), vocabulary=fit.file, id_offset=offset, members=field.members
+                    field.as_ids(self.dtype, cardinality),
+                    vocabulary=fit.file,
+                    id_offset=offset,
+                    id_range=id_range,
+                    members=field.members,
                 ),
                 self._ids(x, fit, offset),
             )
@@ -132,7 +141,7 @@ class Categorify(Op):
 
     def _ids(self, x: Expr, vocabulary: KeyFile, offset: int) -> Expr:
         ids: Expr = Lookup(x, vocabulary, unknown=FIRST_UNKNOWN_ID, missing=MISSING_ID)
-        if (buckets := vocabulary.first_id - FIRST_UNKNOWN_ID) > 1:
+        if (buckets := vocabulary.unknown_ids) > 1:
             bucket = Coalesce(bucket_of(x, buckets), 0)
             ids = call("where", call("equal", ids, FIRST_UNKNOWN_ID), bucket + FIRST_UNKNOWN_ID, ids)
         return (ids + offset if offset else ids).cast(self.dtype)

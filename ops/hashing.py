@@ -9,9 +9,7 @@ from etlcli.fields import Field
 from etlcli.ops.base import ColumnOp, Context, Example, Feature, Group, Op, features_in, parameter
 from etlcli.ops.keys import require_hashable
 from etlcli.ops.settings import Buckets, require_known, setting_for
-
-MISSING_ID = 1
-FIRST_UNKNOWN_ID = 2
+from etlcli.stats.key_file import FIRST_UNKNOWN_ID, MISSING_ID
 
 
 class HashBucket(ColumnOp):

@@ -29,14 +29,13 @@ from etlcli.expr.nodes import (
 from etlcli.expr.values import Value, elements_of
 from etlcli.fields import Field, Lengths, Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, each, features_in, parameter, pending, picked
-from etlcli.ops.hashing import MISSING_ID
 from etlcli.ops.keys import all_present, fetched, key_columns, position_in
 from etlcli.ops.lists import as_list
 from etlcli.ops.settings import Seed
 from etlcli.ops.summary import Summary, with_keys
 from etlcli.ops.windows import Sampled
 from etlcli.stats.counts import Counts
-from etlcli.stats.key_file import KEYS
+from etlcli.stats.key_file import KEYS, MISSING_ID
 
 
 def _absent(label: Field) -> Feature:

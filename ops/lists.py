@@ -113,7 +113,8 @@ class ValueCount(Op):
                 return Feature(field, x)
             lengths = Feature(Field(field.name, pa.int64()), apply(lists.length, as_list(field, x).expr))
             if isinstance(fit := context.learn(field.name, Extremes(), [lengths]), Unfitted):
-                return Feature(field, fit.of(x))
+                # They may turn out to have one length, so nothing that needs that is refused yet.
+                return Feature(replace(field, lengths=field.lengths._replace(min=1, max=1)), fit.of(x))
             return Feature(
                 replace(field, lengths=field.lengths._replace(min=int(fit.min or 0), max=int(fit.max or 0))), x
             )

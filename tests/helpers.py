@@ -26,11 +26,11 @@ class Refused(Exception):
     """etl exited with 2."""
 
 
-def etl(*arguments):
+def etl(*arguments, exits_with=0):
     result = CliRunner().invoke(command, [str(argument) for argument in arguments], catch_exceptions=False)
     if result.exit_code == 2:
         raise Refused(result.stderr)
-    assert result.exit_code == 0, result.stderr
+    assert result.exit_code == exits_with, result.stderr
     return result
 
 

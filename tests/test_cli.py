@@ -80,11 +80,18 @@ def test_mistakes_exit_with_2_and_no_traceback(tmp_path, arguments):
     assert result.returncode == 2 and "Error: " in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("name", command.commands)
+COMMANDS = command.commands | {
+    f"{outer} {name}": inner
+    for outer, group in command.commands.items()
+    for name, inner in getattr(group, "commands", {}).items()
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_shows_an_example_and_is_in_the_manual(name):
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert f"  etl {name} " in etl(name, "--help").stdout and f"etl {name} " in manual
-    for option in command.commands[name].params:
+    assert f"  etl {name} " in etl(*name.split(), "--help").stdout and f"etl {name} " in manual
+    for option in COMMANDS[name].params:
         assert option.param_type_name == "argument" or any(flag in manual for flag in option.opts), option.opts
 
 

@@ -51,14 +51,14 @@ def edit_manifest(fitted, **changes):
     (fitted / "manifest.json").write_text(json.dumps(manifest | changes))
 
 
-VOCABULARY = "vocabularies/000-x.parquet"
+VOCABULARY = "vocabularies/000-x.pqt"
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda fitted: (fitted / VOCABULARY).unlink(), "000-x.parquet: this vocabulary .* is missing"),
-        (lambda fitted: (fitted / VOCABULARY).write_bytes(b"PAR1"), "000-x.parquet: cannot be read"),
+        (lambda fitted: (fitted / VOCABULARY).unlink(), "000-x.pqt: this vocabulary .* is missing"),
+        (lambda fitted: (fitted / VOCABULARY).write_bytes(b"PAR1"), "000-x.pqt: cannot be read"),
         (lambda fitted: pq.write_table(pa.table({"value": ["b", "a"]}), fitted / VOCABULARY), "it was changed"),
         (lambda fitted: edit_manifest(fitted, format_version=2), "format version 2, .* upgrade etl"),
         (lambda fitted: edit_manifest(fitted, statistics={}), 'lacks the statistic "n/0/x"'),

@@ -99,7 +99,7 @@ def test_long_inputs_are_folded_in_parts(one_job, monkeypatch):
 
 def test_a_change_beyond_the_hot_keys_is_found(one_job):
     fitted = one_job.fit(one_node("Categorify"), list(range(1000)))
-    pq.write_table(pa.table({"value": [*range(999), -1]}), fitted / "vocabularies" / "000-x.parquet")
+    pq.write_table(pa.table({"value": [*range(999), -1]}), fitted / "vocabularies" / "000-x.pqt")
     with memory_for(keys=100), pytest.raises(Refused, match="it was changed"):
         one_job.transform(fitted, [1])
 

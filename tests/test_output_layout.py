@@ -123,3 +123,16 @@ def test_partition_by(job, shuffled):
 def test_bad_flags(one_job, flags, message):
     with pytest.raises(Refused, match=message):
         one_job.run(COPY, {"day": range(10_001), "f": [0.5] * 10_001}, flags=flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--partition-by", "day"]])
+def test_readers_that_search_the_folder_find_only_its_rows(one_job, flags):
+    import dask.dataframe as dd
+    import duckdb
+
+    workflow = one_job.text(
+        "nodes: {k: {columns: [k], ops: [Categorify]}, d: {columns: [day]}}\noutput: [k, d]", ".yaml"
+    )
+    out = one_job.command("run", workflow, [{"k": [7, 7, 8], "day": [1, 1, 2]}], flags)
+    assert dd.read_parquet(out)["k"].compute().tolist() == [3, 3, 4]
+    assert duckdb.sql(f"select sum(k) from '{out}/**/*.parquet'").fetchall() == [(10,)]

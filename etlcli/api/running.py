@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError, suggestion
-from etlcli.io.parquet_output import OutputOptions
+from etlcli.io.formats import FormatName
+from etlcli.io.output import OutputOptions
 from etlcli.progress import Progress
 
 
@@ -29,6 +30,7 @@ class How(TypedDict, total=False):
 
 
 class Layout(TypedDict, total=False):
+    format: FormatName
     shuffle: bool
     seed: int
     files: int | Literal["per-input"]

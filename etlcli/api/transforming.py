@@ -19,7 +19,8 @@ from etlcli.engine.settings import Settings
 from etlcli.fields import Field
 from etlcli.io.folders import Destination
 from etlcli.io.options import InputOptions
-from etlcli.io.parquet_output import part_name
+from etlcli.io.output import part_name
+from etlcli.io.schema import OutputSchema
 from etlcli.progress import Progress
 from etlcli.store import files
 from etlcli.tools.decoding import Decoder, decode
@@ -29,7 +30,6 @@ from etlcli.workflow.direct import Direct
 from etlcli.workflow.fitted import Fitted
 from etlcli.workflow.planner import Situation
 from etlcli.workflow.roles import standing_of
-from etlcli.workflow.schema import OutputSchema
 
 if TYPE_CHECKING:
     import pandas
@@ -187,6 +187,9 @@ class Transformed:
     ) -> OutputSchema:
         """Write an output folder, as `etl transform` does."""
         return self._transform.to_folder(self._paths, Destination(os.fspath(path), overwrite, resume), layout)
+
+    write = to_parquet
+    """The same, for any `format`."""
 
     def to_arrow(self) -> pa.Table:
         return self._collected("pyarrow")

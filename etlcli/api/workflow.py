@@ -15,6 +15,7 @@ from etlcli.dtypes import element, is_number
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError
 from etlcli.io.folders import Destination
+from etlcli.io.schema import OutputSchema
 from etlcli.ops.base import Role
 from etlcli.ops.chain import Selection, as_node
 from etlcli.workflow import drawing, jobs
@@ -23,7 +24,6 @@ from etlcli.workflow.document import Document, parse_yaml
 from etlcli.workflow.fitted import Fitted, copy_fitted, load_fitted
 from etlcli.workflow.graph import Graph, build_graph
 from etlcli.workflow.planner import Situation
-from etlcli.workflow.schema import OutputSchema
 from etlcli.workflow.sources import Rows
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -69,7 +69,7 @@ class Workflow:
         return cls._of(fitted.graph, fitted)
 
     def save(self, folder: Path, *, overwrite: bool = False) -> None:
-        fitted = self._require_fitted()
+        fitted = self.fitted
         building.require_portable(self._graph, "save the workflow")
         copy_fitted(fitted, Destination(os.fspath(folder), overwrite))
 
@@ -129,15 +129,13 @@ class Workflow:
         **how: Unpack[How],
     ) -> Any:
         """A frame gives a frame of its kind, lazy if it is lazy. Paths give a `Transformed`, to write or to collect."""
-        if role not in (None, "train", "eval", "serve"):
-            raise EtlError(f"the role is train, eval or serve, not {role!r}")
         settings = settings_of(how)
         staging = None if history is None else Scratch(settings.spill_dir)
         past = [] if staging is None else _paths_of(history, staging)
         given = {name: frames.as_paths(x) or frames.as_side_table(x, name) for name, x in (tables or {}).items()}
         choices = Choices(role, [only] if isinstance(only, str) else only, past, given, 'role="{}"')
         owners = self._scratch, staging
-        return Transform(self._require_fitted(), choices, _on_its_device(settings, data), owners).of(data)
+        return Transform(self.fitted, choices, _on_its_device(settings, data), owners).of(data)
 
     def decode(self, data: Any, *, columns: Mapping[str, str] | None = None, **how: Unpack[How]) -> Any:
         """Ids back to their values, in data of any kind that `transform` takes. Reserved ids become missing.
@@ -145,7 +143,7 @@ class Workflow:
         `columns` names, for a column such as a model's predictions, the workflow's column whose ids it holds.
         """
         settings = _on_its_device(settings_of(how), data)
-        return Decoding(self._require_fitted(), Choices(), settings, self._scratch, columns or {}).of(data)
+        return Decoding(self.fitted, Choices(), settings, self._scratch, columns or {}).of(data)
 
     @overload
     def fit_transform(self, data: Paths, **how: Unpack[How]) -> Transformed: ...
@@ -160,7 +158,7 @@ class Workflow:
         self, rows: Sequence[Mapping[str, Any]], *, only: str | Sequence[str] = ()
     ) -> list[dict[str, Any]]:
         """For serving: the rows have that role, each group must be whole among them, and targets are left out."""
-        fitted = self._require_fitted()
+        fitted = self.fitted
         graph = fitted.graph.restricted_to(only := [only] if isinstance(only, str) else only)
         for op in (op for op in graph.ops if op.drops_rows and op.when is None):
             raise EtlError(
@@ -175,13 +173,14 @@ class Workflow:
 
     @property
     def schema(self) -> OutputSchema:
-        return self._require_fitted().manifest.output
+        return self.fitted.manifest.output
 
     @property
     def slot_size_array(self) -> list[int]:
         return self.schema.slot_size_array
 
-    def _require_fitted(self) -> Fitted:
+    @property
+    def fitted(self) -> Fitted:
         if self._fitted is None:
             raise EtlError("the workflow is not fitted; call fit first, even if its ops learn nothing but the columns")
         return self._fitted

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 from operator import and_
 from typing import Any
 
@@ -119,6 +120,17 @@ def concatenate(backend: Backend, parts: Sequence[Column]) -> Column:
         lists = Lists(offsets, joined([shape.valid for shape in shapes], map(row_count, parts)))
     valid = joined([part.valid for part in parts], (len(part.values) for part in parts))
     return Column(keys.concatenate(backend, [part.values for part in parts]), valid, lists)
+
+
+def side_by_side(backend: Backend, arrays: Sequence[Array], rows: int, dtype: Any = None) -> Array:
+    """A row-major matrix, from arrays that each have a fixed number of values a row."""
+    xp, widths = backend.xp, [len(array) // rows for array in arrays]
+    # Copying whole columns and turning the result beats writing each with a stride. The padding keeps the columns from
+    # sharing cache sets, as they would a power of two apart.
+    turned = xp.empty((sum(widths), rows + 16), dtype or arrays[0].dtype)[:, :rows]
+    for array, end, width in zip(arrays, accumulate(widths), widths, strict=True):
+        turned[end - width : end] = array.reshape(rows, width).T
+    return xp.ascontiguousarray(turned.T)
 
 
 def missing_like(backend: Backend, column: Column, rows: int) -> Column:

@@ -4,17 +4,14 @@ import gc
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from etlcli import __version__
-from etlcli.cli import data_commands, flags
-from etlcli.cli.terminal import as_text
+from etlcli.cli import data_commands, exchange_commands, flags
+from etlcli.cli.terminal import as_text, tell
 from etlcli.errors import EtlError
-
-if TYPE_CHECKING:
-    from etlcli.workflow.graph import Graph
 
 
 class _Mistake(click.ClickException):
@@ -73,7 +70,7 @@ def run(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...],
     from etlcli.cli.reports import summarised
     from etlcli.workflow import jobs
 
-    graph, output = _graph(workflow, input_settings).restricted_to(given["only"]), flags.destination_in(given)
+    graph, output = flags.graph_of(workflow, input_settings).restricted_to(given["only"]), flags.destination_in(given)
     settings, layout = flags.settings_in(given), flags.layout_in(given)
     summarised("Wrote", output.path, lambda: jobs.fit(graph, inputs, given["tables"], output, settings, layout))
 
@@ -89,7 +86,7 @@ def fit(workflow: str, inputs: tuple[str, ...], input_settings: tuple[str, ...],
     from etlcli.cli.reports import summarised
     from etlcli.workflow import jobs
 
-    graph, output = _graph(workflow, input_settings), flags.destination_in(given)
+    graph, output = flags.graph_of(workflow, input_settings), flags.destination_in(given)
     summarised(
         "Fitted", output.path, lambda: jobs.fit(graph, inputs, given["tables"], output, flags.settings_in(given))
     )
@@ -157,7 +154,7 @@ def plan(
     from etlcli.cli.reports import print_plan
     from etlcli.workflow import drawing, jobs
 
-    graph = _graph(workflow, input_settings).restricted_to(given["only"])
+    graph = flags.graph_of(workflow, input_settings).restricted_to(given["only"])
     fitting, serving = jobs.plan(graph, inputs, given["tables"])
     if draw:
         click.echo(getattr(drawing, draw)(drawing.boxes(graph, fitting)))
@@ -169,6 +166,10 @@ def plan(
 @flags.destination
 @click.option("--preset", type=click.Choice(["criteo", "movielens", "sessions"]), help="criteo, unless --slot-sizes.")
 @click.option("--rows", type=flags.Count(), default="1M", show_default=True)
+@click.option(
+    "--valid-rows", callback=flags.count_or_none, metavar="N", help="Write OUTPUT/train, and these to OUTPUT/valid."
+)
+@flags.output_format
 @click.option("--keys", type=click.Choice(["int", "string"]), default="int", show_default=True, help="The keys' type.")
 @click.option("--slot-sizes", callback=flags.counts, metavar="N,...", help="The distinct keys of each key column.")
 @click.option(
@@ -180,20 +181,25 @@ def plan(
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--files", type=click.IntRange(1), help="By default one for each million rows.")
 @flags.workers
-def generate(rows: int, seed: int, files: int | None, workers: int | None, **given: Any) -> None:
-    """Write synthetic Parquet data, and a workflow for it in OUTPUT/_workflow.yaml.
+def generate(**given: Any) -> None:
+    """Write synthetic data.
+
+    Parquet has raw keys, and a workflow for them in OUTPUT/_workflow.yaml. The other formats are ready for a trainer,
+    with ids below the slot sizes, and by default a quarter as many rows in OUTPUT/valid as in OUTPUT/train.
 
     \b
     etl generate -o data --preset criteo --keys string --rows 8M
-    etl generate -o data --slot-sizes 1M,5000,12 --multi-hot 1,20,1 --dense 4
+    etl generate -o data --slot-sizes 1M,5000,12 --multi-hot 1,20,1 --dense 4 --format hugectr
     """
     from etlcli.cli.progress import ConsoleProgress
     from etlcli.generate.shapes import choose_shape
-    from etlcli.generate.writer import write_data
+    from etlcli.generate.writer import Generation
 
-    output = flags.destination_in(given)
-    write_data(choose_shape(**given), rows, seed, files, output, workers, ConsoleProgress())
-    click.echo(f"Wrote {rows:,} rows to {output.path}, and their workflow to {output.path}/_workflow.yaml.", err=True)
+    output, generation = flags.destination_in(given), flags.taken(Generation, given)
+    for folder, rows in generation.write(choose_shape(**given), output, ConsoleProgress()).items():
+        tell(f"Wrote {rows:,} rows: {folder}")
+    if generation.format == "parquet":
+        tell(f"Their workflow is {output.path}/_workflow.yaml.")
 
 
 @etl.command()
@@ -210,12 +216,5 @@ def completion(shell: str) -> None:
     shell_complete(etl, {}, "etl", "_ETL_COMPLETE", f"{shell}_source")
 
 
-for _command in data_commands.COMMANDS:
+for _command in [*data_commands.COMMANDS, *exchange_commands.COMMANDS]:
     etl.add_command(_command)
-
-
-def _graph(workflow: str, input_settings: tuple[str, ...]) -> "Graph":
-    from etlcli.workflow.document import Document
-    from etlcli.workflow.graph import build_graph
-
-    return build_graph(Document.read(workflow), input_settings)

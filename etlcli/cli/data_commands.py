@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from etlcli.cli import flags
-from etlcli.cli.terminal import tell
+from etlcli.cli.terminal import as_text, tell
 
 DRIFT_EXIT_CODE = 3
 _SCHEMA_FILE = ".etl-workflow.schema.json"
@@ -148,20 +148,38 @@ def _limit(name: str, text: str) -> Any:
 
 
 @click.command()
-@flags.all_of(flags.fitted, flags.plain_inputs)
+@flags.all_of(flags.fitted, flags.some_inputs(required=False))
 @_limit("missing", "Change in the share of missing values.  [default: 0.05]")
 @_limit("unknown", "Rise in the share of keys out of vocabulary.  [default: 0.05]")
 @_limit("shift", "Distance between the distributions, from 0 to 1.  [default: 0.1]")
 @click.option("--ignore", callback=flags.names, multiple=True, metavar="SELECTOR,...", help="Columns not to check.")
+@click.option(
+    "--format", "reader", type=click.Choice(["hugectr", "hugectr-raw"]), help="Check for this reader instead."
+)
+@click.option("--slot-size-array", callback=flags.counts, metavar="N,...", help="With --format: the model's.")
+@click.option("--nnz", callback=flags.counts, metavar="N,...", help="With --format: each slot's most keys a row.")
+@click.option("--key-bytes", type=click.Choice(["4", "8"]), help="With --format: 8 if the model sets i64_input_key.")
+@click.option("--labels", type=click.IntRange(0, 10**6), help="With --format: the model's label_dim.")
+@click.option("--dense", type=click.IntRange(0, 10**6), help="With --format: its dense_dim.")
 @_as_json
 @flags.how_to_run
 def check(fitted: str, inputs: tuple[str, ...], input_settings: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Hold new data against the fit, and exit with 3 if it has drifted.
 
+    With --format, FITTED is a HugeCTR dataset from any tool, and the exit code is 3 if it breaks the reader's rules.
+
     \b
     etl check fitted logs/today
     etl check fitted logs/today --max-unknown 0.02 --max-unknown 'user_id=0.3' --ignore session_id --json
+    etl check --format hugectr train/_file_list.txt --slot-size-array '[203931, 18598, 4]'
     """
+    from etlcli.tools.hugectr_check.findings import Model
+
+    model = flags.taken(Model, given)
+    if given["reader"] and not inputs:
+        return _check_for_hugectr(given["reader"], fitted, model, as_json)
+    if given["reader"] or not inputs or any(value is not None for value in vars(model).values()):
+        raise click.UsageError("give FITTED and INPUT, or else --format, one dataset and the model's settings")
     from etlcli.cli.descriptions import print_check
     from etlcli.tools import checking
     from etlcli.workflow.fitted import load_fitted
@@ -173,6 +191,24 @@ def check(fitted: str, inputs: tuple[str, ...], input_settings: tuple[str, ...],
     else:
         print_check(report)
     if report.drift:
+        raise click.exceptions.Exit(DRIFT_EXIT_CODE)
+    return None
+
+
+def _check_for_hugectr(reader: str, path: str, model: Any, as_json: bool) -> None:
+    from etlcli.tools.hugectr_check import parquet, raw
+
+    rows, faults, least = (parquet.check_parquet if reader == "hugectr" else raw.check_raw)(path, model)
+    if as_json:
+        data = {"rows": rows, "faults": [fault._asdict() for fault in faults], "least_slot_size_array": least}
+        click.echo(json.dumps(data, indent=2))
+    else:
+        for fault in faults:
+            click.echo(as_text(str(fault)))
+        click.echo(f"{len(faults) or 'No'} fault{'s' * (len(faults) != 1)} in {rows:,} rows.")
+        if least:
+            click.echo(f"The smallest slot_size_array that holds them: {least}")
+    if faults:
         raise click.exceptions.Exit(DRIFT_EXIT_CODE)
 
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from etlcli.engine.settings import Settings
     from etlcli.io.folders import Destination
     from etlcli.io.options import InputOptions
-    from etlcli.io.parquet_output import OutputOptions
+    from etlcli.io.output import OutputOptions
+    from etlcli.workflow.graph import Graph
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -40,19 +41,29 @@ class Count(click.ParamType):  # type: ignore[type-arg]
         return count if count > 0 else self.fail(f"{value!r} is not a count such as 5000, 250K or 8M", param, ctx)
 
 
+def count_or_none(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    return None if text is None else 0 if text == "0" else Count().convert(text, param, ctx)
+
+
 def counts(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
     return None if text is None else [Count().convert(item.strip(), param, ctx) for item in text.strip("[]").split(",")]
 
 
-def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+def size(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
     from dask.utils import parse_bytes
 
     try:
-        if text is None or (size := parse_bytes(text)) > 0:
-            return None if text is None else size
+        if text is None or (count := parse_bytes(text)) > 0:
+            return None if text is None else count
     except (ValueError, OverflowError):
         pass
     raise click.BadParameter(f"{text!r} is not a size such as 800MB or 2GiB")
+
+
+def share(ctx: click.Context, param: click.Parameter, text: str) -> float:
+    if not 0 <= (value := click.FLOAT(text, param, ctx)) <= 1:  # click's own range lets NaN through.
+        raise click.BadParameter("it takes a number from 0 to 1")
+    return value
 
 
 def _files(ctx: click.Context, param: click.Parameter, text: str | None) -> int | str | None:
@@ -89,9 +100,7 @@ def counts_by_name(ctx: click.Context, param: click.Parameter, texts: tuple[str,
 def limits(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, float]]:
     """Each with its selector. Those for all columns come first, so that the others win."""
     found = sorted((item.rpartition("=") for item in items(ctx, param, texts)), key=lambda parts: bool(parts[0]))
-    if any(text.lower().lstrip("+-") == "nan" for _, _, text in found):
-        raise click.BadParameter("it takes a number from 0 to 1")
-    return [(name or "*", click.FloatRange(0, 1)(text, param, ctx)) for name, _, text in found]
+    return [(name or "*", share(ctx, param, text)) for name, _, text in found]
 
 
 def _settings_like(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -115,34 +124,52 @@ def _tables(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
     return tables
 
 
-_PATH = click.Path(readable=False)
+PATH = click.Path(readable=False)
 """So that shells complete it. It may also be a glob or a URL."""
 
-workflow = click.argument("workflow", type=_PATH)
-fitted = click.argument("fitted", type=_PATH)
-plain_inputs = all_of(
-    click.argument("inputs", type=_PATH, metavar="INPUT...", nargs=-1, required=True),
-    click.option(
-        "--input",
-        "input_settings",
-        metavar="KEY=VALUE",
-        multiple=True,
-        shell_complete=_settings_like,
-        help="Override an input setting.",
-    ),
-)
-read_as = click.option("--workflow", type=_PATH, metavar="FILE", help="Read the input as this workflow does.")
+workflow = click.argument("workflow", type=PATH)
+fitted = click.argument("fitted", type=PATH)
+
+
+def some_inputs(required: bool) -> Callable[[_Command], _Command]:
+    return all_of(
+        click.argument(
+            "inputs", type=PATH, metavar="INPUT..." if required else "[INPUT...]", nargs=-1, required=required
+        ),
+        click.option(
+            "--input",
+            "input_settings",
+            metavar="KEY=VALUE",
+            multiple=True,
+            shell_complete=_settings_like,
+            help="Override an input setting.",
+        ),
+    )
+
+
+plain_inputs: Callable[[Any], Any] = some_inputs(required=True)
+read_as = click.option("--workflow", type=PATH, metavar="FILE", help="Read the input as this workflow does.")
 inputs = all_of(
     plain_inputs,
     click.option("--table", "tables", callback=_tables, metavar="NAME=PATH", multiple=True, help="Another side table."),
 )
 only = click.option("--only", callback=names, multiple=True, metavar="NODE,...", help="Compute just these nodes.")
-destination = all_of(
-    click.option("-o", "--output", "path", type=_PATH, metavar="FOLDER", required=True, help="A path or URL to write."),
+folder: Callable[[Any], Any] = all_of(
+    click.option("-o", "--output", "path", type=PATH, metavar="FOLDER", required=True, help="A path or URL to write."),
     click.option("--overwrite", is_flag=True, help="Replace the folder, if etl wrote it."),
+)
+destination = all_of(
+    folder,
     click.option("--resume", is_flag=True, help="Continue a run that was stopped, if there is one."),
 )
+output_format = click.option(
+    "--format",
+    type=click.Choice(["parquet", "merlin", "hugectr", "hugectr-raw", "npy", "tfrecord"]),
+    default="parquet",
+    show_default=True,
+)
 layout = all_of(
+    output_format,
     click.option("--shuffle", is_flag=True, help="Shuffle all rows."),
     click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Of the shuffle."),
     click.option("--files", callback=_files, metavar="N|per-input", help="N even files, or one for each input file."),
@@ -158,11 +185,11 @@ how_to_run = all_of(
     workers,
     click.option("--batch-rows", type=Count(), help="Rows that a worker holds at once; by default from their width."),
     click.option(
-        "--memory-limit", callback=_size, metavar="SIZE", help="For each whole process; by default what is free."
+        "--memory-limit", callback=size, metavar="SIZE", help="For each whole process; by default what is free."
     ),
-    click.option("--gpu-memory-limit", callback=_size, metavar="SIZE", help="The same for the GPU's memory."),
+    click.option("--gpu-memory-limit", callback=size, metavar="SIZE", help="The same for the GPU's memory."),
     click.option(
-        "--spill-dir", type=_PATH, metavar="FOLDER", help="For what memory cannot hold; by default beside the output."
+        "--spill-dir", type=PATH, metavar="FOLDER", help="For what memory cannot hold; by default beside the output."
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option("--gpus", callback=_gpus, metavar="all|0,1", help="Start a worker on each of these GPUs."),
@@ -180,6 +207,13 @@ def destination_in(given: dict[str, Any]) -> "Destination":
     return taken(Destination, given)
 
 
+def graph_of(workflow: str, input_settings: tuple[str, ...]) -> "Graph":
+    from etlcli.workflow.document import Document
+    from etlcli.workflow.graph import build_graph
+
+    return build_graph(Document.read(workflow), input_settings)
+
+
 def options_in(given: dict[str, Any]) -> "InputOptions":
     from etlcli.workflow.graph import input_options
 
@@ -187,7 +221,7 @@ def options_in(given: dict[str, Any]) -> "InputOptions":
 
 
 def layout_in(given: dict[str, Any]) -> "OutputOptions":
-    from etlcli.io.parquet_output import OutputOptions
+    from etlcli.io.output import OutputOptions
 
     return taken(OutputOptions, given)
 

@@ -1,7 +1,8 @@
 """What the commands print."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
@@ -9,11 +10,11 @@ from etlcli import dtypes
 from etlcli.cli.terminal import as_text, print_table
 from etlcli.expr.analysis import input_names
 from etlcli.fields import Tag
+from etlcli.io.schema import HEADINGS, OutputSchema
 from etlcli.workflow.drawing import shortened
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.jobs import Result
 from etlcli.workflow.plan import Plan
-from etlcli.workflow.schema import HEADINGS, OutputSchema
 
 
 def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
@@ -32,6 +33,28 @@ def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
 def print_schema(schema: OutputSchema) -> None:
     print_table(f"Workflow {schema.workflow_id}, {schema.rows:,} rows", HEADINGS, schema.as_rows())
     click.echo(f"slot_size_array: {schema.slot_size_array}")
+
+
+def print_embedding_plan(plan: Mapping[str, Any]) -> None:
+    def size(count: int) -> str:
+        return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:,.2f} MB"
+
+    rows = [(", ".join(x["columns"]), f"{x['rows']:,}", str(x["dimension"]), size(x["bytes"])) for x in plan["tables"]]
+    print_table(
+        f"Embedding tables, with the state of {plan['optimizer']}", ["columns", "rows", "dimension", "size"], rows
+    )
+    lines = [
+        f"They take {size(plan['bytes'])}, and {size(plan['bytes_per_gpu'])} of the {size(plan['room_per_gpu'])} "
+        f"that a GPU has for them: they {'fit' if plan['fits'] else 'do not fit'}."
+    ]
+    if not plan["fits"] and plan["gpus_needed"]:
+        lines.append(f"They would fit on {plan['gpus_needed']} GPUs.")
+    if smaller := plan["smaller"]:
+        kept = f"which keeps {smaller['traffic']:.1%} of the traffic"
+        lines.append(f"They would fit with freq_threshold: {smaller['freq_threshold']}, {kept}.")
+    if not plan["tfde"]["fits"]:
+        lines.append(f"The settings for TFDE{'' if plan['fits'] else ' and SOK'} put some of them in host memory.")
+    click.echo("\n".join(lines))
 
 
 def print_plan(graph: Graph, plan: Plan, serving: Plan) -> None:

@@ -52,11 +52,14 @@ class Engine:
 
     @contextmanager
     def stage(self, name: str, rows: int | None = None, threads: int | None = None) -> Iterator[Stage]:
+        rows, threads = rows or self.dataset.rows, threads or self.threads
+        with self.placing_errors(), self.runner.stage(name, rows, threads, self.workspace.device) as stage:
+            yield stage
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
         try:
-            with self.runner.stage(
-                name, rows or self.dataset.rows, threads or self.threads, self.workspace.device
-            ) as stage:
-                yield stage
+            yield
         except RowError as error:
             raise BadRow(f"{self.dataset.place_of(error.row)}: {error.message}") from None
 

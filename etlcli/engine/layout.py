@@ -9,7 +9,8 @@ from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import even_edges
 from etlcli.engine.passes import Passes
 from etlcli.expr.nodes import Expr
-from etlcli.io.parquet_output import OutputOptions
+from etlcli.io.formats.base import MatrixFormat
+from etlcli.io.output import OutputOptions
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE
 
 _TASKS_PER_THREAD = 4
@@ -22,6 +23,8 @@ class Layout(NamedTuple):
     tasks: list[list[Any]]  # for each task that writes, the rows of each of its files, or None for however many come
     first_rows: list[int] | None = None
     """If rows are spilled before they are written: where each partition's rows start in the output."""
+    file_rows: list[int] | None = None
+    """If tasks share the files. `tasks` then has only the rows that each writes."""
 
 
 def _most_rows(options: OutputOptions, batch_rows: int) -> int:
@@ -52,11 +55,14 @@ def choose_layout(
         return Layout(edges, [[None] for _ in edges[1:]])
     firsts = edges if counts is None else list(accumulate(counts, initial=0))
     rows, most_rows = firsts[-1], _most_rows(options, batch_rows)
-    if options.files == "per-input":
-        ends = [edge if counts is None else firsts[bisect_left(edges, edge)] for edge in _input_edges(engine)]
-        sizes = [end - start for start, end in pairwise(ends)]
-    elif options.files:
-        sizes = _even(rows, options.files)
+    if isinstance(options.kind, MatrixFormat):
+        file_rows = _file_rows(engine, options.files or 1, edges, firsts, rows_vary)
+        if options.shuffle:
+            tasks = [[size] for size in _even(rows, min(len(edges) - 1, MOST_SHARDS_AT_ONCE, max(rows, 1)))]
+            return Layout(edges, tasks, firsts[:-1], file_rows)
+        return Layout(edges, [[end - start] for start, end in pairwise(firsts)], None, file_rows)
+    if options.files:
+        sizes = _file_rows(engine, options.files, edges, firsts, rows_vary)
     elif options.shuffle:
         sizes = _even(rows, max(min(len(edges) - 1, rows), rows // (2 * most_rows), 1))
     else:
@@ -67,7 +73,7 @@ def choose_layout(
     # Small files share a task, so that no row group is entered, and no spilled row put, in too many places.
     spills = options.shuffle or rows_vary
     least = rows // min(max(len(edges) - 1, engine.threads), MOST_SHARDS_AT_ONCE if spills else rows + 1)
-    tasks: list[list[int]] = [[]]
+    tasks = [[]]
     held = 0
     for size in sizes:
         if held and size and held + size / 2 > least:
@@ -76,6 +82,13 @@ def choose_layout(
         tasks[-1].append(size)
         held += size
     return Layout(edges, tasks, firsts[:-1]) if spills else Layout(task_edges(tasks), tasks)
+
+
+def _file_rows(engine: Engine, files: int | str, edges: list[int], firsts: list[int], rows_vary: bool) -> list[int]:
+    if isinstance(files, int):
+        return _even(firsts[-1], files)
+    ends = [firsts[bisect_left(edges, edge)] if rows_vary else edge for edge in _input_edges(engine)]
+    return [end - start for start, end in pairwise(ends)]
 
 
 def task_edges(tasks: list[list[int]]) -> list[int]:

@@ -1,10 +1,10 @@
 """The pass that computes the output and writes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,10 @@ from etlcli.expr.analysis import input_names, rows_of
 from etlcli.expr.evaluate import Evaluation
 from etlcli.expr.nodes import Input, Rows, SourceRows
 from etlcli.fields import Field
-from etlcli.io.parquet_output import OutputOptions, Part, Sink
+from etlcli.io.formats.base import MatrixFormat, StreamedFormat
+from etlcli.io.matrix_sink import MatrixSink
+from etlcli.io.output import OutputOptions, Part, Sink
+from etlcli.io.schema import OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.progress import Advance
 from etlcli.store import files
@@ -34,9 +37,9 @@ from etlcli.store.parcels import Block, coalesced, rows_in
 class Written(NamedTuple):
     """JSON data."""
 
-    paths: list[str]
+    files: dict[str, int]  # with their rows
     rows: int
-    lengths: dict[str, list[int]]  # the shortest and the longest list of each list column
+    lengths: dict[str, list[int]]  # of each list column: the shortest list, the longest, and all elements
 
     @classmethod
     def total(cls, parts: Sequence[Sequence[Any]]) -> "Written":
@@ -44,12 +47,13 @@ class Written(NamedTuple):
         for _, _, own in parts:
             for name, ends in own.items():
                 _widen(lengths, name, ends)
-        return cls([path for part in parts for path in part[0]], sum(part[1] for part in parts), lengths)
+        named = {name: rows for part in parts for name, rows in part[0].items()}
+        return cls(named, sum(part[1] for part in parts), lengths)
 
 
 def _widen(lengths: dict[str, list[int]], name: str, more: list[int]) -> None:
-    seen = lengths.get(name, []) + more
-    lengths[name] = [min(seen), max(seen)]
+    least, most, total = lengths.get(name, [more[0], more[1], 0])
+    lengths[name] = [min(least, more[0]), max(most, more[1]), total + more[2]]
 
 
 def output_column(evaluation: Evaluation, feature: Feature) -> Column:
@@ -60,40 +64,50 @@ def output_column(evaluation: Evaluation, feature: Feature) -> Column:
 
 
 @dataclass(frozen=True)
+class _Shape:
+    """Of the output's batches."""
+
+    schema: pa.Schema
+    batch_rows: int
+    row_bytes: int
+    rows_vary: bool  # whether they are other than the input's
+
+
+@dataclass(frozen=True)
 class _Transformer:
     reader: Reader
     outputs: Sequence[Feature]
-    sink: Sink
+    shape: _Shape
     advance: Advance
 
-    def write(self, parts: list[Part], partition: Partition) -> Written:
-        return self._measured(partial(self.sink.write, parts), partition)
+    def write(self, sink: Sink | MatrixSink, parts: list[Part], partition: Partition) -> Written:
+        return self._measured(partial(sink.write, parts), partition)
 
     def scatter(self, order: shuffle.Order, first_row: int, partition: Partition) -> Written:
-        def scattered(batches: Iterator[Batch]) -> list[str]:
-            workspace = self.sink.workspace
-            on_host = (workspace.backend.to_record_batch(batch, self.sink.schema) for batch in batches)
-            return order.scatter(workspace, on_host, first_row)
+        def scattered(batches: Iterator[Batch]) -> dict[str, int]:
+            workspace = self.reader.workspace
+            on_host = (workspace.backend.to_record_batch(batch, self.shape.schema) for batch in batches)
+            return dict.fromkeys(order.scatter(workspace, on_host, first_row), 0)
 
         return self._measured(scattered, partition)
 
     def _measured(self, consume: Any, partition: Partition) -> Written:
-        workspace, rows, lengths = self.sink.workspace, 0, dict[str, list[int]]()
+        workspace, names, rows, lengths = self.reader.workspace, self.shape.schema.names, 0, dict[str, list[int]]()
 
         def batches() -> Iterator[Batch]:
             nonlocal rows
             # A batch is a row group, so those that a filter has thinned are joined.
-            least = self.sink.batch_rows // 2 if self.sink.rows_vary else 1
+            least = self.shape.batch_rows // 2 if self.shape.rows_vary else 1
             for block in coalesced(workspace.backend, self._blocks(partition), least, workspace.batch_bytes // 2):
                 rows += rows_in(block)
-                for name, column in zip(self.sink.schema.names, block, strict=True):
+                for name, column in zip(names, block, strict=True):
                     if isinstance(column, Column) and column.lists is not None:
                         sizes = workspace.backend.xp.diff(column.lists.offsets)
-                        _widen(lengths, name, [int(sizes.min()), int(sizes.max())])
-                yield Batch(rows_in(block), dict(zip(self.sink.schema.names, block, strict=True)))
+                        _widen(lengths, name, [int(sizes.min()), int(sizes.max()), len(column.values)])
+                yield Batch(rows_in(block), dict(zip(names, block, strict=True)))
 
-        paths = consume(batches())
-        return Written(paths, rows, lengths)
+        named = consume(batches())
+        return Written(named, rows, lengths)
 
     def _blocks(self, partition: Partition) -> Iterator[Block]:
         for evaluation in self.reader.batches(partition):
@@ -104,9 +118,23 @@ class _Transformer:
             del block
 
 
-def transform_pass(
-    passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str = "transform"
-) -> Written:
+def write_output(
+    passes: Passes, outputs: Sequence[Feature], options: OutputOptions, workflow_id: str, name: str = "transform"
+) -> None:
+    """The rows in their format, with the schema and all else that readers need."""
+    draft, kind = passes.engine.draft, options.kind
+    options.check(outputs, draft.final)
+    stored = kind.adapted(outputs)
+    for warning in kind.warnings([field for field, _ in outputs]):
+        passes.engine.settings.progress.warn(warning)
+    written = transform_pass(passes, stored, replace(options, files=options.files or kind.default_files), name)
+    fields = [field for field, _ in stored]
+    schema = OutputSchema.of(fields, written.rows, workflow_id, options.partition_by, written.lengths, options.format)
+    kind.finish(draft, schema, written.files)
+    schema.save(draft.folder)
+
+
+def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str) -> Written:
     engine, roots = passes.engine, [output.expr for output in outputs]
     journal, rows, columns = engine.draft.journal, rows_of(roots[0]), input_names(roots)
     gained, copies = growth(roots)
@@ -116,41 +144,46 @@ def transform_pass(
         raise EtlError(f"there is memory for row groups of {most:,} rows; lower --row-group-rows or --workers")
     schema = pa.schema(field.as_arrow() for field, _ in outputs)
     rows_vary = not isinstance(rows, SourceRows) or engine.history_rows > 0
-    sink = Sink(engine.workspace, engine.draft.folder, schema, options, batch_rows, rows_vary)
+    shape = _Shape(schema, batch_rows, row_bytes, rows_vary)
 
     def laid_out() -> Layout:
         edges = read_edges(passes, roots, options, batch_rows, rows_vary)
-        counts = _counted(passes, rows, edges) if rows_vary and (options.files or options.shuffle) else None
+        counts = counted(passes, rows, edges) if rows_vary and (options.files or options.shuffle) else None
         return choose_layout(engine, options, batch_rows, edges, rows_vary, counts)
 
     if (total := journal.result(note := journal.note("transformed"))) is None:
         layout = Layout(*journal.decided("transform layout", laid_out))
-        note.write(total := _written(passes, name, outputs, layout, sink, row_bytes))
-    if lost := set(Written(*total).paths) - set(files.names_under(engine.draft.folder)):
+        note.write(total := _written(passes, name, outputs, layout, shape, options))
+    if lost := set(Written(*total).files) - set(files.names_under(engine.draft.folder)):
         raise EtlError(f"{engine.draft.folder}/{min(lost)}: was written, but has gone; run again without --resume")
     return Written(*total)
 
 
 def _written(
-    passes: Passes, name: str, outputs: Sequence[Feature], layout: Layout, sink: Sink, row_bytes: int
+    passes: Passes, name: str, outputs: Sequence[Feature], layout: Layout, shape: _Shape, options: OutputOptions
 ) -> Written:
-    engine, roots = passes.engine, [output.expr for output in outputs]
+    engine, roots, kind = passes.engine, [output.expr for output in outputs], options.kind
     partitions = partitions_at(engine.dataset, layout.read_edges)
-    numbers = iter(range(sum(map(len, layout.tasks))))
-    tasks = [[Part(next(numbers), rows) for rows in sizes] for sizes in layout.tasks]
+    numbers, firsts = count(), accumulate((rows or 0 for sizes in layout.tasks for rows in sizes), initial=0)
+    tasks = [[Part(next(numbers), rows, next(firsts)) for rows in sizes] for sizes in layout.tasks]
+    sink: Sink | MatrixSink
+    if isinstance(kind, MatrixFormat):
+        fields = [field for field, _ in outputs]
+        sink = MatrixSink.of(engine.workspace, engine.draft.folder, kind, fields, layout.file_rows or [])
+        shared = sink.create()
+    else:
+        assert isinstance(kind, StreamedFormat)
+        sink, shared = Sink(engine.workspace, engine.draft.folder, shape.schema, options, kind, shape.batch_rows), {}
     with ExitStack() as stack:
         reader = stack.enter_context(passes.readers(name, roots, partitions)).of(roots)
         with engine.stage(name) as stage:
-            transformer = _Transformer(reader, outputs, sink, stage.advance)
+            transformer = _Transformer(reader, outputs, shape, stage.advance)
             if layout.first_rows is None:
                 journal = engine.draft.journal
-                work = [(parts[0].number, partial(transformer.write, parts)) for parts in tasks]
+                work = [(parts[0].number, partial(transformer.write, sink, parts)) for parts in tasks]
             else:
-                seed = sink.options.seed if sink.options.shuffle else None
-                journal, order = (
-                    engine.draft.spill_journal,
-                    shuffle.plan(engine, seed, task_edges(layout.tasks), row_bytes),
-                )
+                seed, journal = options.seed if options.shuffle else None, engine.draft.spill_journal
+                order = shuffle.plan(engine, seed, task_edges(layout.tasks), shape.row_bytes)
                 work = [(i, partial(transformer.scatter, order, first)) for i, first in enumerate(layout.first_rows)]
             steps = [
                 stage.add_once(journal, ["write", number], partition.rows, partial(function, partition))
@@ -158,14 +191,15 @@ def _written(
             ]
             written = Written.total(stage.compute(steps))
         stack.close()  # The vocabularies have done their part.
+    named = written.files
     if layout.first_rows is not None:
-        return written._replace(paths=_write_gathered(engine, order, written.paths, sink, tasks))
-    if written.paths or sink.options.partition_by:
-        return written
-    return written._replace(paths=engine.runner.in_one_process(partial(sink.write, [Part(0, 0)], iter([]))))
+        named = _write_gathered(engine, order, list(named), sink, tasks, shape.batch_rows)
+    elif not (named or shared or options.partition_by):
+        named = engine.runner.in_one_process(partial(sink.write, [Part(0, 0)], iter([])))
+    return written._replace(files=shared | named)
 
 
-def _counted(passes: Passes, rows: Rows, edges: list[int]) -> list[int]:
+def counted(passes: Passes, rows: Rows, edges: list[int]) -> list[int]:
     """The output's rows from each partition."""
     partitions = partitions_at(passes.engine.dataset, edges)
     with passes.readers(None, [rows], partitions) as readers, passes.engine.stage("count") as stage:
@@ -182,22 +216,28 @@ def _count(reader: Reader, rows: Rows, advance: Advance, partition: Partition) -
 
 
 def _write_gathered(
-    engine: Engine, order: shuffle.Order, spilled: list[str], sink: Sink, tasks: list[list[Part]]
-) -> list[str]:
+    engine: Engine,
+    order: shuffle.Order,
+    spilled: list[str],
+    sink: Sink | MatrixSink,
+    tasks: list[list[Part]],
+    batch_rows: int,
+) -> dict[str, int]:
     edges = list(accumulate((sum(part.rows or 0 for part in parts) for parts in tasks), initial=0))
-    with engine.stage("shuffle" if sink.options.shuffle else "write", edges[-1]) as stage:
+    with engine.stage("write" if order.seed is None else "shuffle", edges[-1]) as stage:
         writes = []
         for parts, start, end in zip(tasks, edges, edges[1:], strict=False):
-            write = partial(_write_rows, sink, parts, order, spilled, range(start, end), stage.advance)
+            gather = partial(order.gather, sink.workspace, spilled, range(start, end), batch_rows)
+            write = partial(_write_rows, sink, parts, gather, stage.advance)
             writes.append(stage.add_once(engine.draft.journal, ["write", parts[0].number], end - start, write))
-        return [name for names in stage.compute(writes) for name in names]
+        return {name: rows for named in stage.compute(writes) for name, rows in named.items()}
 
 
 def _write_rows(
-    sink: Sink, parts: list[Part], order: shuffle.Order, spilled: list[str], rows: range, advance: Advance
-) -> list[str]:
+    sink: Sink | MatrixSink, parts: list[Part], gather: Callable[[], Iterator[pa.RecordBatch]], advance: Advance
+) -> dict[str, int]:
     def batches() -> Iterator[Batch]:
-        for batch in order.gather(sink.workspace, spilled, rows, sink.batch_rows):
+        for batch in gather():
             yield Batch.of(batch)
             advance(len(batch))
 

@@ -1,7 +1,7 @@
 """The shapes of data, each with its workflow."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow as pa
 from etlcli.backends.arrow import from_numpy
 from etlcli.backends.column import Array
 from etlcli.errors import EtlError
+from etlcli.fields import Field, Lengths, Tag
 from etlcli.generate.draws import coin_flips, effect, key_column, power_law, scrambled
 
 CRITEO_TERABYTE_SIZES = [
@@ -48,6 +49,8 @@ class ClickLog(Shape):
     dense: int
     labels: int
     with_nulls: bool
+    as_ids: bool = False  # for a trainer: keys from 0, the commonest first, and logarithms for the counts
+    fixed_lengths: bool = False
 
     @property
     def values_per_row(self) -> int:
@@ -67,12 +70,16 @@ class ClickLog(Shape):
         for i in range(self.dense):
             normal = rng.standard_normal(rows, np.float32)
             counts = np.exp(1 + i % 4 + 1.5 * normal).astype(np.int32) - 1
-            columns[f"I{i + 1}"] = from_numpy(counts, present(0.03 * (i % 13)))
+            values = np.log1p(counts.clip(0), dtype=np.float32) if self.as_ids else counts
+            columns[f"I{i + 1}"] = from_numpy(values, present(0.03 * (i % 13)))
             scores += 0.6 * effect(np.arange(self.labels), i)[:, None] * normal
         for i, (size, longest) in enumerate(zip(self.slot_sizes, self.multi_hot, strict=True)):
-            lengths = rng.integers(1, longest + 1, rows) if longest > 1 else None
+            lengths = rng.integers(longest if self.fixed_lengths else 1, longest + 1, rows) if longest > 1 else None
             ranks = power_law(rng, size, rows if lengths is None else int(lengths.sum()), self.alpha)
-            columns[f"C{i + 1}"] = self._keys(ranks, i, size, present((0, 0.04, 0, 0.35, 0)[i % 5]), lengths)
+            if self.as_ids:
+                columns[f"C{i + 1}"] = key_column(ranks.astype(np.uint32), False, None, lengths)
+            else:
+                columns[f"C{i + 1}"] = self._keys(ranks, i, size, present((0, 0.04, 0, 0.35, 0)[i % 5]), lengths)
             first_ranks = ranks if lengths is None else ranks[np.cumsum(lengths) - lengths]
             for label in range(self.labels):
                 scores[label] += effect(first_ranks, i + 100_003 * label)
@@ -80,6 +87,17 @@ class ClickLog(Shape):
         return {
             name: from_numpy(coin_flips(rng, row)) for name, row in zip(self._label_names, logits, strict=True)
         } | columns
+
+    def id_fields(self) -> list[Field]:
+        """Of its blocks `as_ids`."""
+        labels = [Field(name, pa.int32(), False, (Tag.TARGET, "binary")) for name in self._label_names]
+        dense = [Field(f"I{i + 1}", pa.float32(), False, (Tag.CONTINUOUS,)) for i in range(self.dense)]
+        slots = [Field(f"C{i + 1}", pa.int32()).as_ids("int32", size) for i, size in enumerate(self.slot_sizes)]
+        for i, longest in enumerate(self.multi_hot):
+            if longest > 1:
+                lengths = Lengths(longest if self.fixed_lengths else 1, longest)
+                slots[i] = replace(slots[i], type=pa.list_(pa.int32()), lengths=lengths).tagged([Tag.LIST])
+        return labels + dense + slots
 
     def workflow(self) -> str:
         nodes = {

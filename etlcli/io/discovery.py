@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from etlcli.errors import EtlError
+from etlcli.io.schema import SCHEMA_FILE, OutputSchema
 from etlcli.io.targets import require_complete
 from etlcli.store import files
 from etlcli.store.files import Entry
@@ -40,8 +42,18 @@ def find_files(inputs: Sequence[str]) -> list[FoundFile]:
             raise EtlError(f"{given}: holds no files, except for names that start with _ or .")
         for folder in {given if entry else "", *(path.rpartition("/")[0] for path in entries)}:
             require_complete(folder)
+        if entry and entry.kind == "directory":
+            _require_readable(given)
         found += [FoundFile(entries[path], _partition_values(path)) for path in sorted(entries, key=_natural_order)]
     return found
+
+
+def _require_readable(folder: str) -> None:
+    """Bare records would be taken for text."""
+    with suppress(OSError, ValueError):
+        written = OutputSchema.model_validate_json(files.read_bytes(f"{folder}/{SCHEMA_FILE}")).format
+        if written in ("hugectr-raw", "npy", "tfrecord"):
+            raise EtlError(f"{folder}: has the format {written}, which only its trainer reads; etl reads Parquet")
 
 
 def _files_under(entry: Entry) -> Iterator[Entry]:

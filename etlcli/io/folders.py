@@ -34,6 +34,7 @@ class Destination:
 @dataclass(frozen=True)
 class Draft:
     folder: str  # becomes the output
+    final: str  # where that will be
     journal: Journal
     spill: str  # removed when the process ends in any way that it can see coming
     spill_journal: Journal  # of the work whose results are in there
@@ -41,7 +42,8 @@ class Draft:
     def within(self, name: str) -> "Draft":
         """For one of several outputs, each in a folder of its own."""
         files.make_folder(f"{self.folder}/{name}")
-        return Draft(f"{self.folder}/{name}", self.journal.within(name), self.spill, self.spill_journal.within(name))
+        journal, spill_journal = self.journal.within(name), self.spill_journal.within(name)
+        return Draft(f"{self.folder}/{name}", f"{self.final}/{name}", journal, self.spill, spill_journal)
 
 
 def build_folder(
@@ -105,7 +107,7 @@ def _build_and_publish(target: Target, name: str, record: Mapping[str, Any], bui
                 raise EtlError(f"{needed}: cannot be created: {error.strerror}") from None
         journal = Journal(f"{folder}/done")
         if (names := journal.result(built := journal.note("built"))) is None:
-            build(Draft(f"{folder}/new", journal, spill, Journal(f"{spill}/done")))
+            build(Draft(f"{folder}/new", target.path, journal, spill, Journal(f"{spill}/done")))
             names = files.names_under(f"{folder}/new")
             files.remove(f"{folder}/new", [name for name in names if name.endswith(files.PARTIAL_SUFFIX)])
             built.write(names := [name for name in names if not name.endswith(files.PARTIAL_SUFFIX)])

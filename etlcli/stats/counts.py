@@ -1,7 +1,7 @@
 """Exact counts of distinct values, ranked into a vocabulary."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
@@ -72,6 +72,7 @@ class Counts(Statistic[Vocabulary]):
     first_id: int
     min_count: int
     most_keys: int | None
+    members: tuple[pa.DataType, ...] = field(default=(), compare=False)  # of a key that combines several
 
     fit_type = Vocabulary
     keyed = True

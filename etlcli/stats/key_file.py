@@ -17,6 +17,12 @@ from etlcli.stats.base import Fit
 from etlcli.store import files, remote_parquet
 from etlcli.store.workspace import Workspace
 
+SUFFIX = ".pqt"
+"""Dask, Merlin and `**` globs would take a file named .parquet, anywhere inside an output, for some of its rows."""
+
+MISSING_ID = 1
+FIRST_UNKNOWN_ID = 2
+
 KEYS = ""
 """Stands for the column `value`, since a table may have another column of that name."""
 
@@ -32,6 +38,11 @@ class KeyFile(Fit):
     @property
     def rows(self) -> int:
         return self.size
+
+    @property
+    def unknown_ids(self) -> int:
+        """How many ids the keys that it lacks are spread over."""
+        return self.first_id - FIRST_UNKNOWN_ID
 
     @property
     def stem(self) -> str:

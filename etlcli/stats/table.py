@@ -16,7 +16,7 @@ from etlcli.backends.column import Array, Batch, Column
 from etlcli.backends.files import PLAIN_ENCODED, Encoding
 from etlcli.errors import EtlError
 from etlcli.stats.base import Accumulator, Finished, Statistic, rounded
-from etlcli.stats.key_file import Checksum, KeyFile, in_hex
+from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, in_hex
 from etlcli.store import files
 from etlcli.store.key_spill import text_bytes_of
 from etlcli.store.parcels import Block, Delivery, Parcel, coalesced, packing, rows_in
@@ -36,7 +36,7 @@ class TableColumn(BaseModel):
 
 class Table(KeyFile):
     kind: Literal["table"] = "table"
-    file: Annotated[str, Field(pattern=r"^tables/[A-Za-z0-9_-]+\.parquet$")]
+    file: Annotated[str, Field(pattern=r"^tables/[A-Za-z0-9_-]+\.pqt$")]
     has_missing_key: bool = Field(description="Whether one more row, the last, is that of the missing key.")
     columns: dict[str, TableColumn]
     fingerprint: str = Field(description="Of the file's size and bytes; of a sample of them, above 4 MiB.")
@@ -106,7 +106,7 @@ class Listing(Statistic[Table]):
     def finish(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
     ) -> Finished[Table]:
-        backend, file = workspace.backend, f"tables/{file_stem}.parquet"
+        backend, file = workspace.backend, f"tables/{file_stem}{SUFFIX}"
         names = ["value", *(f"column_{i}" for i in range(len(self.types)))]
         types = [self.key_type, *self.types.values()]
         schema = pa.schema(pa.field(*each, metadata=PLAIN_ENCODED) for each in zip(names, types, strict=True))

@@ -11,7 +11,7 @@ from etlcli import dtypes
 from etlcli.backends import keys
 from etlcli.backends.column import Batch, Column
 from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Encoding
-from etlcli.stats.key_file import Checksum, KeyFile, batch_rows_for, in_hex
+from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, batch_rows_for, in_hex
 from etlcli.stats.ranking import Counted
 from etlcli.store import files
 from etlcli.store.key_spill import text_bytes_of
@@ -20,13 +20,18 @@ from etlcli.store.workspace import Workspace
 
 class Vocabulary(KeyFile):
     kind: Literal["vocabulary"] = "vocabulary"
-    file: Annotated[str, Field(pattern=r"^vocabularies/[A-Za-z0-9_-]+\.parquet$")]
+    file: Annotated[str, Field(pattern=r"^vocabularies/[A-Za-z0-9_-]+\.pqt$")]
     counted: int = Field(description="All occurrences, the missing ones too.")
     missing_count: int
     rare_count: int = Field(description="Occurrences of the keys that freq_threshold or max_size left out.")
+    unused_ids: int = Field(0, description="Those before `first_id` that nothing gets. Only an import leaves any.")
+
+    @property
+    def unknown_ids(self) -> int:
+        return super().unknown_ids - self.unused_ids
 
     def identity(self) -> object:
-        return [self.size, self.missing_count, self.rare_count, self.checksum]
+        return [self.size, self.missing_count, self.rare_count, self.checksum, self.first_id]
 
 
 def write_vocabulary(
@@ -62,7 +67,7 @@ def write_vocabulary(
                 yield Batch(end - start, dict(zip(schema.names, map(Column, arrays), strict=True)))
             del values, counts
 
-    file = f"vocabularies/{file_stem}.parquet"
+    file = f"vocabularies/{file_stem}{SUFFIX}"
     files.make_folder(f"{workspace.folder_of(file)}/vocabularies")
     workspace.write(f"{workspace.folder_of(file)}/{file}", schema, batches(), Encoding())
     return Vocabulary(

@@ -2,12 +2,13 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from glob import iglob
 from pathlib import Path
@@ -184,6 +185,16 @@ def write_bytes(path: str, content: bytes, sync: bool = False) -> None:
         Path(local).write_bytes(content)
 
 
+def write_pieces(path: str, pieces: Iterable[Any]) -> None:
+    """Of anything with a buffer, such as arrays."""
+    with writing(path, sync=True) as local, open(local, "wb") as file:
+        file.writelines(pieces)
+
+
+def write_json(path: str, data: object) -> None:
+    write_bytes(path, f"{json.dumps(data, indent=2)}\n".encode(), sync=True)
+
+
 def create_exclusively(path: str, content: bytes) -> bool:
     def created(store: Any, inner: str) -> bool:
         try:
@@ -239,11 +250,15 @@ def writing(path: str, near: str | None = None, sync: bool = False) -> Iterator[
     try:
         yield local
         if sync:
-            with open(local, "rb") as file:
-                os.fsync(file)
+            flush(local)
         os.replace(local, path)
     finally:
         Path(local).unlink(missing_ok=True)
+
+
+def flush(local: str) -> None:
+    with open(local, "rb") as file:
+        os.fsync(file)
 
 
 def _upload(store: Any, local: str, inner: str) -> None:

@@ -22,6 +22,11 @@ class Workspace:
     table_bytes: int  # and hash tables, or rows being put in order, up to this size
     fresh: tuple[str, ...] = ()  # the stems of tables that were learnt for this run alone, and are in the spill folder
 
+    @classmethod
+    def for_reading(cls, fitted: str) -> "Workspace":
+        """On the host, outside any job."""
+        return cls("cpu", "", fitted, 32 << 20, 32 << 20)
+
     @property
     def backend(self) -> Backend:
         return load_backend(self.device)

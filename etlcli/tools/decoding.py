@@ -9,7 +9,7 @@ import pyarrow as pa
 from etlcli import dtypes
 from etlcli.engine.passes import Passes
 from etlcli.engine.settings import Settings
-from etlcli.engine.transform import transform_pass
+from etlcli.engine.transform import write_output
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.casts import cast
 from etlcli.expr.functions import basic, tuples
@@ -19,16 +19,16 @@ from etlcli.fields import Field
 from etlcli.io import inputs
 from etlcli.io.folders import Destination, Draft, build_folder
 from etlcli.io.options import InputOptions
-from etlcli.io.parquet_output import OutputOptions
+from etlcli.io.output import OutputOptions
+from etlcli.io.schema import OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.ops.keys import fetched
 from etlcli.stats.key_file import KEYS, KeyFile
 from etlcli.store import files
 from etlcli.store.workspace import Workspace
 from etlcli.tools.reading import engine_over
-from etlcli.workflow.fitted import Fitted, load_schema
+from etlcli.workflow.fitted import Fitted, load_schema, output_schemas
 from etlcli.workflow.planner import Situation
-from etlcli.workflow.schema import SCHEMA_FILE, OutputSchema
 
 
 class Decoder:
@@ -111,11 +111,10 @@ def decode(
             runner.require_shared([files.absolute(source.paths[0]), fitted.path], [draft.folder, draft.spill])
             fields, engine = engine_over(source, source.names, (), settings, runner, draft, fitted.folder)
             outputs = decoder.outputs(list(fields.values()))
-            layout.check([field for field, _ in outputs])
+            layout.check(outputs, output.path)
             runner.in_one_process(partial(decoder.verify, replace(engine.workspace, device="cpu")))
             (passes := Passes(engine)).expect([x for _, x in outputs], {}, 0)
-            rows, lengths = transform_pass(passes, outputs, layout, "decode")[1:]
-            OutputSchema.of([x for x, _ in outputs], rows, workflow_id, layout.partition_by, lengths).save(draft.folder)
+            write_output(passes, outputs, layout, workflow_id, "decode")
 
         job = {
             "workflow": [workflow_id, dict(like), options.model_dump()],
@@ -128,12 +127,8 @@ def decode(
 
 
 def _require_own_ids(workflow_id: str, paths: Sequence[str]) -> None:
-    for folder in {path.rpartition("/")[0] or "." for path in paths}:
-        while "=" in folder.rpartition("/")[2]:
-            folder = folder.rpartition("/")[0] or "."
-        if files.exists(f"{folder}/{SCHEMA_FILE}"):
-            schema = load_schema(folder)
-            if not any(column.vocabulary for column in schema.columns):
-                raise EtlError(f"{folder}: holds no ids from a vocabulary; is it decoded already?")
-            if schema.workflow_id != workflow_id:
-                raise EtlError(f"{folder}: has the ids of the workflow {schema.workflow_id}, and not of {workflow_id}")
+    for folder, schema in output_schemas(paths).items():
+        if not any(column.vocabulary for column in schema.columns):
+            raise EtlError(f"{folder}: holds no ids from a vocabulary; is it decoded already?")
+        if schema.workflow_id != workflow_id:
+            raise EtlError(f"{folder}: has the ids of the workflow {schema.workflow_id}, and not of {workflow_id}")

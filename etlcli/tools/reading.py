@@ -42,7 +42,7 @@ def scratch(settings: Settings, runner: Runner, source: Input) -> Iterator[Draft
         except OSError as error:
             raise EtlError(f"{folder}: cannot be created: {error.strerror}") from None
         runner.require_shared([files.absolute(path) for path in source.stored_paths[:1]], [folder])
-        yield Draft(folder, journal := Journal(f"{folder}/done"), folder, journal)
+        yield Draft(folder, folder, journal := Journal(f"{folder}/done"), folder, journal)
     finally:
         with suppress(OSError):
             files.remove(folder)

@@ -28,7 +28,7 @@ from etlcli.fields import Field
 from etlcli.io import inputs
 from etlcli.io.folders import Destination, Draft, build_folder
 from etlcli.io.options import InputOptions
-from etlcli.io.parquet_output import OutputOptions
+from etlcli.io.output import OutputOptions
 from etlcli.ops.base import Feature
 from etlcli.selectors import plain_names
 from etlcli.stats import core

@@ -9,11 +9,10 @@ from etlcli.workflow.fitted import Fitted
 
 _THRESHOLDS = [1, 2, 3, 5, 10, 15, 20, 50, 100, 1000, 10_000]
 _SIZES = [10**power for power in range(9, 0, -1)]
-_BATCH_BYTES = 32 << 20
 
 
 def coverage_of(fitted: Fitted, vocabulary: Vocabulary) -> Coverage:
-    return Coverage.of(vocabulary, Workspace("cpu", "", fitted.folder, _BATCH_BYTES, _BATCH_BYTES))
+    return Coverage.of(vocabulary, Workspace.for_reading(fitted.folder))
 
 
 def vocabulary_sizes(fitted: Fitted, dimension: int) -> list[dict[str, Any]]:

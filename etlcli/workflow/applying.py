@@ -27,6 +27,10 @@ class Choices:
     tables: Mapping[str, Rows] = field(default_factory=dict)
     role_option: str = "--as {}"  # for messages
 
+    def __post_init__(self) -> None:
+        if self.role not in (None, "train", "eval", "serve"):
+            raise EtlError(f"the role is train, eval or serve, not {self.role!r}")
+
 
 class Application:
     """Selectors resolve against the fit's columns, so a new column in this input changes nothing."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -16,6 +17,7 @@ from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.fields import Field
 from etlcli.io.folders import Destination, Draft, build_folder
+from etlcli.io.schema import SCHEMA_FILE, OutputSchema
 from etlcli.io.targets import require_complete
 from etlcli.progress import Progress
 from etlcli.stats.base import Fit
@@ -31,7 +33,6 @@ from etlcli.workflow.document import Document
 from etlcli.workflow.graph import Graph, build_graph
 from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import Columns, Situation, make_plan
-from etlcli.workflow.schema import SCHEMA_FILE, OutputSchema
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -239,6 +240,12 @@ def load_schema(folder: str) -> OutputSchema:
         return OutputSchema.model_validate_json(files.read_bytes(path))
     except ValueError as error:
         raise _damaged(path, error) from None
+
+
+def output_schemas(paths: Sequence[str]) -> dict[str, OutputSchema]:
+    """Of the outputs that these files are in."""
+    folders = {re.sub(r"(/[^/]*=[^/]*)*$", "", path.rpartition("/")[0] or ".") for path in paths}
+    return {folder: load_schema(folder) for folder in sorted(folders) if files.exists(f"{folder}/{SCHEMA_FILE}")}
 
 
 def _damaged(path: str, error: ValueError) -> EtlError:

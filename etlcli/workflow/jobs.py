@@ -7,22 +7,23 @@ from typing import Any
 
 from etlcli import dtypes
 from etlcli.engine.engine import Engine
+from etlcli.engine.passes import Passes
 from etlcli.engine.runner import Runner
 from etlcli.engine.sampling import Sampler
 from etlcli.engine.settings import Settings
-from etlcli.engine.transform import transform_pass
+from etlcli.engine.transform import write_output
 from etlcli.io.folders import Destination, Draft, build_folder
-from etlcli.io.parquet_output import OutputOptions
+from etlcli.io.output import OutputOptions
+from etlcli.io.schema import OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.ops.registry import require_installed
 from etlcli.store import files
 from etlcli.workflow.applying import Application, Choices
 from etlcli.workflow.fitted import WORKFLOW_FOLDER, FitFile, Fitted, load_schema, save_fitted, save_profile
 from etlcli.workflow.graph import Graph
-from etlcli.workflow.learning import Learning
+from etlcli.workflow.learning import Learning, Takeover
 from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import Situation, make_plan
-from etlcli.workflow.schema import OutputSchema
 from etlcli.workflow.sources import Rows, Sources
 
 
@@ -46,6 +47,7 @@ def fit(
     output: Destination,
     settings: Settings,
     options: OutputOptions | None = None,
+    takeover: Takeover | None = None,
 ) -> Result:
     """Write the fitted workflow, or with `options` the transformed rows, with the workflow in `_workflow`."""
     with settings.runner() as runner:
@@ -54,7 +56,9 @@ def fit(
         # Files that disagree, and text where an op needs a number, are refused before any work.
         make_plan(graph, sources.sampled_fields(first, certain=True), {}).passes()
         if options:
-            options.check([field for field, _ in first.outputs])
+            options.check(first.outputs, output.path)
+        if takeover:
+            takeover.check(graph, first.waiting)
 
         def build(draft: Draft) -> Engine:
             needed = {name: first.input_columns(name) for name in sources.inputs}
@@ -70,8 +74,8 @@ def fit(
             sampler = Sampler.start(draft.journal, hashed, engine.dataset.rows)
             learning = Learning(engine, datasets, partial(make_plan, graph, columns), {}, sampler)
             if options:
-                options.check([field for field, _ in learning.plan.outputs])
-            learning.learn(then_transform=options is not None)
+                options.check(learning.plan.outputs, output.path)
+            learning.learn(options is not None, takeover)
             outputs, fit_files = learning.plan.outputs, []
             if learning.plan.depends_on_role:
                 seen = zip(sources.inputs[""].contents(), engine.dataset.rows_per_input, strict=True)
@@ -79,12 +83,13 @@ def fit(
             fields = [field for field, _ in outputs]
             workflow_id = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
             if options:
-                _write(learning, outputs, options, workflow_id)
+                write_output(learning.for_transform(outputs), outputs, options, workflow_id)
             save_profile(folder, learning.profile())
             return engine
 
         job = {"workflow": graph.as_data(), "output flags": options and asdict(options)}
-        return _built(graph, output, job, sources, [graph.document.name], [], settings, runner, build)
+        read = [graph.document.name, *(takeover.paths if takeover else ())]
+        return _built(graph, output, job, sources, read, [], settings, runner, build)
 
 
 def transform(
@@ -93,21 +98,12 @@ def transform(
     workflow_id = fitted.manifest.output.workflow_id
     with settings.runner() as runner:
         application = Application(fitted, rows, choices, settings.progress)
-        options.check([field for field, _ in application.outputs_of(application.first)])
+        options.check(application.outputs_of(application.first), output.path)
 
         def build(draft: Draft) -> Engine:
-            columns, datasets = application.sources.read(
-                application.needed, application.first, fitted.columns, settings, runner, draft
-            )
-            engine = Engine(settings, runner, datasets[""], draft, fitted.folder)
-            situation = application.standing.situation(fitted, engine.dataset.rows_per_input, engine.history_rows)
-            planned = partial(make_plan, application.graph, columns, situation=situation)
-            stems = [request.file_stem for request in planned(application.fits).waiting.values()]
-            engine.workspace = replace(engine.workspace, fresh=tuple(stems))
-            learning = Learning(engine, datasets, planned, application.fits)
-            learning.learn(then_transform=False)
-            _write(learning, application.outputs_of(learning.plan), options, workflow_id)
-            return engine
+            passes, outputs = applied(application, fitted, settings, runner, draft)
+            write_output(passes, outputs, options, workflow_id)
+            return passes.engine
 
         job = {
             "workflow": [workflow_id, application.graph.as_data()],
@@ -117,12 +113,22 @@ def transform(
         return _built(fitted.graph, output, job, application.sources, [], [fitted.path], settings, runner, build)
 
 
-def _write(learning: Learning, outputs: Sequence[Feature], options: OutputOptions, workflow_id: str) -> None:
-    options.check(fields := [field for field, _ in outputs])
-    passes = learning.for_transform(outputs)
-    written = transform_pass(passes, outputs, options)
-    schema = OutputSchema.of(fields, written.rows, workflow_id, options.partition_by, written.lengths)
-    schema.save(passes.engine.draft.folder)
+def applied(
+    application: Application, fitted: Fitted, settings: Settings, runner: Runner, draft: Draft
+) -> tuple[Passes, list[Feature]]:
+    """Ready for the pass that computes the outputs: raw files are parsed, and new side tables learnt."""
+    columns, datasets = application.sources.read(
+        application.needed, application.first, fitted.columns, settings, runner, draft
+    )
+    engine = Engine(settings, runner, datasets[""], draft, fitted.folder)
+    situation = application.standing.situation(fitted, engine.dataset.rows_per_input, engine.history_rows)
+    planned = partial(make_plan, application.graph, columns, situation=situation)
+    stems = [request.file_stem for request in planned(application.fits).waiting.values()]
+    engine.workspace = replace(engine.workspace, fresh=tuple(stems))
+    learning = Learning(engine, datasets, planned, application.fits)
+    learning.learn(then_transform=False)
+    outputs = application.outputs_of(learning.plan)
+    return learning.for_transform(outputs), outputs
 
 
 def _built(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from etlcli.io.options import InputOptions
+from etlcli.io.schema import OutputSchema
 from etlcli.ops.registry import OPS
 from etlcli.stats.profile import Profile
 from etlcli.workflow.fitted import Manifest
 from etlcli.workflow.graph import NodeSpec, TableSpec, WorkflowSpec
-from etlcli.workflow.schema import OutputSchema
 
 
 def json_schemas() -> dict[str, dict[str, Any]]:

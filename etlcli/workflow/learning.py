@@ -1,9 +1,10 @@
 """The passes of a fit, each followed by a new plan."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Kept, bytes_of, fit_pass
+from etlcli.engine.fit import Kept, Request, bytes_of, fit_pass
 from etlcli.engine.passes import Passes
 from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import table_of
@@ -11,7 +12,20 @@ from etlcli.io.inputs import Dataset
 from etlcli.ops.base import Feature
 from etlcli.stats.base import Fit
 from etlcli.stats.profile import ColumnProfile, Profile
+from etlcli.store.workspace import Workspace
+from etlcli.workflow.graph import Graph
 from etlcli.workflow.plan import Plan
+
+
+class Takeover(Protocol):
+    """Statistics that were learnt elsewhere."""
+
+    paths: list[str]
+
+    def check(self, graph: Graph, requests: Mapping[str, Request]) -> None: ...
+
+    def fits(self, requests: Mapping[str, Request], workspace: Workspace) -> dict[str, Fit]:
+        """For those of the requests that it can answer."""
 
 
 class Learning:
@@ -28,10 +42,14 @@ class Learning:
         self._kept: Kept = {}
         self.fits, self.plan = dict(fits), planned(fits)
 
-    def learn(self, then_transform: bool) -> None:
+    def learn(self, then_transform: bool, takeover: Takeover | None = None) -> None:
         """All that the plan waits for."""
         number = 0
         while levels := self.plan.passes():
+            if takeover and (given := takeover.fits(levels[0], self._engine.workspace)):
+                self.fits |= given
+                self.plan = self._planned(self.fits)
+                continue
             number, total = number + 1, number + len(levels)
             tables = {key: table_of(request.inputs) for key, request in levels[0].items()}
             for table in dict.fromkeys(tables.values()):

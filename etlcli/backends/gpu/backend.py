@@ -3,6 +3,7 @@
 import os
 import socket
 import warnings
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,7 @@ class GpuBackend(Backend):
 
     def __init__(self) -> None:
         cp.cuda.runtime.free(0)  # Fails now, not in a task, if there is no device.
+        self._device = cp.cuda.Device().id  # A trainer chooses its GPU in one thread, and others start on the first.
         os.environ.setdefault("KVIKIO_NTHREADS", str(min(8, host.cores())))
         warnings.filterwarnings("ignore", ".*Grid size .* low occupancy")  # Small inputs are not a fault.
         self._free_at_start: int = cp.cuda.runtime.memGetInfo()[0]  # The pool keeps what it takes.
@@ -53,7 +55,7 @@ class GpuBackend(Backend):
 
     @contextmanager
     def task_scope(self) -> Iterator[None]:
-        with cp.cuda.Stream.ptds as stream:
+        with cp.cuda.Device(self._device), cp.cuda.Stream.ptds as stream:
             try:
                 yield
             finally:
@@ -64,6 +66,14 @@ class GpuBackend(Backend):
 
     def to_host(self, array: Array) -> Array:
         return cp.asnumpy(array)
+
+    def lent(self, arrays: Sequence[Array]) -> list[Array]:
+        loan = _Loan([array.copy() for array in arrays], self._device)  # Views may not be aligned as a framework needs.
+        memory = (cp.cuda.UnownedMemory(x.data.ptr, x.nbytes, loan, self._device) for x in loan.arrays)
+        return [
+            cp.ndarray(x.shape, x.dtype, cp.cuda.MemoryPointer(held, 0))
+            for x, held in zip(loan.arrays, memory, strict=True)
+        ]
 
     def to_frame(self, batch: Batch, schema: pa.Schema) -> Any:
         return to_cudf_frame(batch, schema)
@@ -108,6 +118,19 @@ class GpuBackend(Backend):
             and cudf_parquet.write(path, schema, map(uploaded, batches), encoding)
         ):
             super().write(path, schema, batches, encoding)
+
+
+class _Loan:
+    """A framework lets go of a tensor once its kernels are queued, on streams that the pool knows nothing of."""
+
+    def __init__(self, arrays: list[Array], device: int) -> None:
+        self.arrays = arrays
+        weakref.finalize(self, _release, arrays, device).atexit = False
+
+
+def _release(arrays: list[Array], device: int) -> None:
+    cp.cuda.Device(device).synchronize()
+    arrays.clear()
 
 
 def _sorted_order(columns: list[plc.Column]) -> Array:

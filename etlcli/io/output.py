@@ -1,8 +1,8 @@
-"""How the output's rows are laid out in Parquet files."""
+"""How the output's rows are laid out in files."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -11,11 +11,14 @@ import pyarrow as pa
 
 from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Array, Batch
-from etlcli.backends.encodings import with_encodings
 from etlcli.backends.files import Encoding
 from etlcli.errors import EtlError, suggestion
-from etlcli.fields import Field
+from etlcli.expr.nodes import Unfitted, walk
+from etlcli.fields import Tag
 from etlcli.io.discovery import HIVE_NULL
+from etlcli.io.formats import FormatName, format_named
+from etlcli.io.formats.base import Format, MatrixFormat, StreamedFormat
+from etlcli.ops.base import Feature
 from etlcli.store import files
 from etlcli.store.spill import SpillReader, discard, spilling
 from etlcli.store.workspace import Workspace
@@ -31,11 +34,28 @@ class OutputOptions:
     partition_by: tuple[str, ...] = ()
     row_group_rows: int | None = None
     codec: str | None = None
+    format: FormatName = "parquet"
 
-    def check(self, outputs: Sequence[Field]) -> None:
+    @property
+    def kind(self) -> Format:
+        return format_named(self.format)
+
+    def check(self, outputs: Sequence[Feature], folder: str) -> None:
+        """As far as the columns are known: before a fit, a later check may find more."""
+        kind = self.kind
+        for flag in ("files", "partition_by", "row_group_rows"):
+            if getattr(self, flag) and flag not in kind.flags:
+                raise EtlError(f"{kind.subject} excludes --{flag.replace('_', '-')}")
+        if self.codec not in (None, *kind.codecs):
+            raise EtlError(f"{kind.subject} takes --codec {' or '.join(kind.codecs)}, not {self.codec}")
+        if isinstance(kind, MatrixFormat) and files.is_remote(folder):
+            raise EtlError(f"{folder}: {kind.subject} is written in place, so it needs a folder on a disk")
+        stored = kind.adapted(list(map(_as_if_fitted, outputs)))
+        if isinstance(kind, MatrixFormat):
+            kind.matrices([field for field, _ in stored], 0, 0)
         if self.partition_by and self.files:
             raise EtlError("--partition-by decides the files, so it excludes --files")
-        fields = {field.name: field for field in outputs}
+        fields = {field.name: field for field, _ in outputs}
         for name in self.partition_by:
             if name not in fields:
                 raise EtlError(f'--partition-by: the output has no column "{name}"; {suggestion(name, fields)}')
@@ -46,13 +66,23 @@ class OutputOptions:
             raise EtlError("--partition-by leaves no column for the files")
 
 
+def _as_if_fitted(feature: Feature) -> Feature:
+    """Ids have no bound until their vocabulary is learnt."""
+    field, x = feature
+    awaits_bound = field.cardinality is None and Tag.CATEGORICAL in field.tags
+    if awaits_bound and any(isinstance(node, Unfitted) for node in walk([x])):
+        return Feature(replace(field, cardinality=1), x)
+    return feature
+
+
 class Part(NamedTuple):
     number: int
     rows: int | None  # None for all that come, and no file if none do
+    first_row: int = 0  # in the output, if the earlier parts' rows are known
 
 
-def part_name(number: int) -> str:
-    return f"part_{number:05}.parquet"
+def part_name(number: int, suffix: str = ".parquet") -> str:
+    return f"part_{number:05}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -61,62 +91,66 @@ class Sink:
     folder: str
     schema: pa.Schema
     options: OutputOptions
+    kind: StreamedFormat
     batch_rows: int
-    rows_vary: bool  # whether they are other than the input's
-    _encoded: dict[pa.Schema, pa.Schema] = field(
-        default_factory=dict
-    )  # a cache: a process samples only its first files
+    _encoded: dict[pa.Schema, pa.Schema] = field(default_factory=dict)  # so that a process samples few files
 
-    def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> list[str]:
-        """Deal the rows out to consecutive parts. Returns the names of the files."""
+    def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> dict[str, int]:
+        """Deal the rows out to consecutive parts. Returns the rows of each file."""
         if parts[0].rows is None:
             if (first := next(batches, None)) is None:
-                return []
+                return {}
             batches = _after(first, batches)
             del first
+        names = [part_name(part.number, self.kind.suffix_for(self.options.codec)) for part in parts]
         if len(parts) == 1 and not (self.options.row_group_rows or self.options.partition_by):
-            return [self._write_file(part_name(parts[0].number), self.schema, batches)]  # never leaving the device
+            return self._write_file(names[0], self.schema, batches)  # never leaving the device
         rows = RowStream(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
-        names = []
-        for part in parts:
+        written: dict[str, int] = {}
+        for part, name in zip(parts, names, strict=True):
             if self.options.partition_by:
-                names += self._write_folders(part_name(part.number), rows.take(part.rows, self.batch_rows))
+                written |= self._write_folders(name, rows.take(part.rows, self.batch_rows))
             else:
-                names.append(self._write_rows(part_name(part.number), self.schema, rows, part.rows))
+                written |= self._write_rows(name, self.schema, rows, part.rows)
         rows.finish()
-        return names
+        return written
 
-    def _write_file(self, name: str, schema: pa.Schema, batches: Iterable[Batch]) -> str:
-        encoding, batches = Encoding(self.options.codec, self.options.row_group_rows), iter(batches)
+    def _write_file(self, name: str, schema: pa.Schema, batches: Iterable[Batch]) -> dict[str, int]:
+        encoding, batches, written = Encoding(self.options.codec, self.options.row_group_rows), iter(batches), {name: 0}
         if (first := next(batches, None)) is not None:
             if schema not in self._encoded:
-                self._encoded[schema] = with_encodings(self.workspace.backend, schema, first)
+                self._encoded[schema] = self.kind.encoded(self.workspace, schema, first)
             schema, batches = self._encoded[schema], _after(first, batches)
             del first
-        self.workspace.write(f"{self.folder}/{name}", schema, batches, encoding)
-        return name
 
-    def _write_rows(self, name: str, schema: pa.Schema, rows: "RowStream", count: int | None) -> str:
+        def counted(batch: Batch) -> Batch:
+            written[name] += batch.rows
+            return batch
+
+        self.kind.write(self.workspace, f"{self.folder}/{name}", schema, map(counted, batches), encoding)
+        return written
+
+    def _write_rows(self, name: str, schema: pa.Schema, rows: "RowStream", count: int | None) -> dict[str, int]:
         return self._write_file(
             name, schema, map(Batch.of, rows.take(count, self.options.row_group_rows or self.batch_rows))
         )
 
-    def _write_folders(self, name: str, batches: Iterator[pa.RecordBatch]) -> list[str]:
+    def _write_folders(self, name: str, batches: Iterator[pa.RecordBatch]) -> dict[str, int]:
         """Rows are spilled by folder first, so only one file is ever open."""
         by, folders = self.options.partition_by, dict[tuple[str, ...], int]()
         with spilling(self.workspace) as writer:
             for batch in batches:
                 writer.add(batch.drop_columns(list(by)), _folder_numbers(batch, by, folders))
-        reader, names = SpillReader(writer.paths), []
+        reader, written = SpillReader(writer.paths), dict[str, int]()
         schema = pa.schema(field for field in self.schema if field.name not in by)
         for path, number in folders.items():
             for depth in range(len(path)):
                 files.make_folder("/".join([self.folder, *path[: depth + 1]]))
             alone = range(number, number + 1)
             rows = RowStream(reader.read(alone, self.workspace.batch_bytes))
-            names.append(self._write_rows("/".join([*path, name]), schema, rows, reader.size(alone).rows))
+            written |= self._write_rows("/".join([*path, name]), schema, rows, reader.size(alone).rows)
         discard(writer.paths)
-        return names
+        return written
 
 
 def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:

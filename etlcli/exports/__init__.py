@@ -1,0 +1,1 @@
+"""What each trainer and server needs, from a fitted workflow. One module for each."""

@@ -1,0 +1,1 @@
+"""Modules that an export copies beside its JSON. They run in the trainer's environment, without etl."""

@@ -1,0 +1,5 @@
+"""Batches for PyTorch, TorchRec, TensorFlow, JAX and NumPy."""
+
+from etlcli.loader.loader import Loader
+
+__all__ = ["Loader"]

@@ -1,0 +1,1 @@
+"""Holds any HugeCTR dataset against the rules of its readers, most of which they do not check themselves."""
