@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -67,13 +68,15 @@ def epoch(folder, framework, options, **settings):
 
 
 def loader(options, folder):
+    for framework in options.frameworks:
+        import_module(framework)
     shapes = {
-        "Criteo": ["--preset", "criteo"],
-        "Ragged": ["--slot-sizes", "1M,100K,5000,300", "--multi-hot", "1,50,10,3", "--dense", "2"],
+        "Criteo": (options.rows, ["--preset", "criteo"]),
+        "Ragged": (options.rows // 2, ["--slot-sizes", "1M,100K,5000,300", "--multi-hot", "1,50,10,3", "--dense", "2"]),
     }
     print("| Data | Batch | Shuffled | torch, M rows/s | torchrec | Merlin | Ratio |\n" + "|---" * 7 + "|")
-    for name, shape in shapes.items():
-        measure([*ETL, "generate", "-o", (raw := folder / "raw"), "--rows", options.rows, *shape])
+    for name, (rows, shape) in shapes.items():
+        measure([*ETL, "generate", "-o", (raw := folder / "raw"), "--rows", rows, *shape])
         measure([*ETL, "run", raw / "_workflow.yaml", raw, "-o", (out := folder / "out"), "--device", options.device])
         shutil.rmtree(raw)
         clicks = pq.read_table(out, columns=["label"])["label"].to_numpy().sum()
@@ -86,7 +89,7 @@ def loader(options, folder):
                 ]
                 if {total for total, _ in runs} != {clicks}:
                     sys.exit(f"the {framework} loader gave other labels than the files hold")
-                rates[framework] = options.rows / min(seconds for _, seconds in runs) / 1e6
+                rates[framework] = rows / min(seconds for _, seconds in runs) / 1e6
             cells = [f"{rates[x]:.1f}" if x in rates else "" for x in ("torch", "torchrec")]
             if options.environments:
                 peer = [
@@ -97,7 +100,7 @@ def loader(options, folder):
                     int(shuffle),
                     clicks,
                 ]
-                theirs = options.rows / min(work_seconds(peer) for _ in range(options.repeats)) / 1e6
+                theirs = rows / work_seconds(peer) / 1e6
                 cells += [f"{theirs:.2f}", f"{rates['torch'] / theirs:.1f}"]
             print(f"| {name} | {batch_size:,} | {'yes' if shuffle else 'no'} | {' | '.join(cells)} |", flush=True)
         shutil.rmtree(out)

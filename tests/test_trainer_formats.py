@@ -181,16 +181,29 @@ TEXTS = st.binary(max_size=5) | st.integers(115, 130).map(bytes) | st.just(bytes
             st.lists(TEXTS, max_size=2),
             TEXTS,
             st.lists(st.floats(width=32, allow_nan=False), max_size=40),
+            INTEGERS,
+            INTEGERS,
+            st.floats(width=32, allow_nan=False),
         ),
         min_size=1,
         max_size=4,
     )
 )
 def test_any_values_survive_as_examples(tmp_path_factory, rows):
-    types = {"i": pa.list_(pa.int64()), "é" * 70: pa.list_(pa.binary()), "s": pa.binary(), "f": pa.list_(pa.float32())}
+    types = {
+        "i": pa.list_(pa.int64()),
+        "é" * 70: pa.list_(pa.binary()),
+        "s": pa.binary(),
+        "f": pa.list_(pa.float32()),
+        "n" * 100: pa.int64(),
+        "n" * 101: pa.int64(),
+        "": pa.float32(),
+    }
     table = pa.table(list(map(list, zip(*rows, strict=True))), schema=pa.schema(types))
     Workflow(list(types)).run(table, out := tmp_path_factory.mktemp("tf") / "out", format="tfrecord")
-    assert examples_in(out) == [row | {"s": [row["s"]]} for row in table.to_pylist()]
+    assert examples_in(out) == [
+        {name: x if isinstance(x, list) else [x] for name, x in row.items()} for row in table.to_pylist()
+    ]
 
 
 def test_a_missing_float_is_nan_and_a_time_its_ticks(one_job):

@@ -57,6 +57,10 @@ class Backend(ABC):
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
         """The order of falling count and then rising bytes."""
 
+    def empty(self, count: int, dtype: np.dtype) -> Array:
+        """For large arrays that come and go."""
+        return self.xp.empty(count, dtype)
+
     def lent(self, arrays: Sequence[Array]) -> list[Array]:
         """For another library to keep, and to write to, for as long as it likes."""
         return [np.require(array, requirements=["C", "W"]) for array in arrays]

@@ -122,15 +122,27 @@ def concatenate(backend: Backend, parts: Sequence[Column]) -> Column:
     return Column(keys.concatenate(backend, [part.values for part in parts]), valid, lists)
 
 
-def side_by_side(backend: Backend, arrays: Sequence[Array], rows: int, dtype: Any = None) -> Array:
+def permuted(backend: Backend, parts: Sequence[Column], order: Array) -> Column:
+    """`take` of the parts end to end. `order` is int64, and has each row once."""
+    if any(part.is_text or part.valid is not None or part.lists for part in parts):
+        return take(backend, concatenate(backend, parts), order)
+    whole, taken = (backend.empty(len(order), parts[0].array.dtype) for _ in range(2))
+    backend.xp.concatenate([part.array for part in parts], out=whole)
+    # NumPy would otherwise write to a copy first, in case a row were out of range.
+    return Column(whole.take(order, out=taken, **({"mode": "wrap"} if backend.xp is np else {})))
+
+
+def side_by_side(backend: Backend, arrays: Sequence[Array], rows: int, dtype: np.dtype) -> Array:
     """A row-major matrix, from arrays that each have a fixed number of values a row."""
-    xp, widths = backend.xp, [len(array) // rows for array in arrays]
+    total = sum(widths := [len(array) // rows for array in arrays])
     # Copying whole columns and turning the result beats writing each with a stride. The padding keeps the columns from
     # sharing cache sets, as they would a power of two apart.
-    turned = xp.empty((sum(widths), rows + 16), dtype or arrays[0].dtype)[:, :rows]
+    turned = backend.empty(total * (rows + 16), dtype).reshape(total, rows + 16)[:, :rows]
     for array, end, width in zip(arrays, accumulate(widths), widths, strict=True):
         turned[end - width : end] = array.reshape(rows, width).T
-    return xp.ascontiguousarray(turned.T)
+    matrix = backend.empty(total * rows, dtype).reshape(rows, total)
+    matrix[:] = turned.T
+    return matrix
 
 
 def missing_like(backend: Backend, column: Column, rows: int) -> Column:

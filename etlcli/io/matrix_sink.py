@@ -50,7 +50,9 @@ class MatrixSink:
                 stop = min(end, self.edges[run + 1])
                 for matrix in (matrix for matrix in self.matrices[run] if matrix.width):
                     chosen = [columns.between(held[name], at - first, stop - first) for name in matrix.columns]
-                    rows = columns.side_by_side(backend, [x.array.view(matrix.dtype) for x in chosen], stop - at)
+                    rows = columns.side_by_side(
+                        backend, [x.array.view(matrix.dtype) for x in chosen], stop - at, matrix.dtype
+                    )
                     with open(f"{self.folder}/{matrix.name}", "r+b") as file:
                         file.seek(_place(matrix, at - self.edges[run]))
                         file.write(backend.to_host(rows))

@@ -5,7 +5,7 @@ import os
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -35,7 +35,7 @@ class _Loaded(NamedTuple):
     """A window's rows. Its first and last may belong to batches that it shares with its neighbours."""
 
     head: Block | None
-    batches: list[Any] | None  # None if no batch starts or ends here
+    batches: Iterable[Any] | None  # None if no batch starts or ends here
     tail: Block | None
 
 
@@ -168,7 +168,7 @@ class Loader:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _shared_batch(self, blocks: list[Block]) -> list[Any]:
+    def _shared_batch(self, blocks: list[Block]) -> Iterable[Any]:
         if not blocks:
             return []
         with self._backend.task_scope():
@@ -182,8 +182,10 @@ class Loader:
             order = backend.to_device(self._order.permutation(epoch, window)) if self._order.shuffle else None
             whole = []
             while blocks[0]:  # A column at a time, so that the rows are not in memory three times.
-                column = arrays.concatenate(backend, [block.pop(0) for block in blocks])
-                whole.append(column if order is None else arrays.take(backend, column, order))
+                parts = [block.pop(0) for block in blocks]
+                whole.append(
+                    arrays.concatenate(backend, parts) if order is None else arrays.permuted(backend, parts, order)
+                )
 
             def between(first: int, last: int) -> Block | None:
                 rows = first - window.start, last - window.start

@@ -34,6 +34,10 @@ class CpuBackend(Backend):
     def to_host(self, array: Array) -> Array:
         return array
 
+    def empty(self, count: int, dtype: np.dtype) -> Array:
+        # Arrow's pool keeps its pages. The C library returns them, and faulting them in again costs more than a copy.
+        return np.frombuffer(pa.allocate_buffer(count * dtype.itemsize), dtype, count)
+
     def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
         # Sorting values is vectorised and several times as fast as finding an order, and there are few distinct
         # counts. So split by count, with a radix sort for the small ones, and sort each count's words in place.
