@@ -67,6 +67,13 @@ def epoch(folder, framework, options, **settings):
     return int(total), time.perf_counter() - start
 
 
+def transformed(out, rows, shape, options):
+    measure([*ETL, "generate", "-o", (raw := out.with_name("raw")), "--rows", rows, *shape])
+    measure([*ETL, "run", raw / "_workflow.yaml", raw, "-o", out, "--device", options.device])
+    shutil.rmtree(raw)
+    return out, pq.read_table(out, columns=["label"])["label"].to_numpy().sum()
+
+
 def loader(options, folder):
     for framework in options.frameworks:
         import_module(framework)
@@ -76,10 +83,10 @@ def loader(options, folder):
     }
     print("| Data | Batch | Shuffled | torch, M rows/s | torchrec | Merlin | Ratio |\n" + "|---" * 7 + "|")
     for name, (rows, shape) in shapes.items():
-        measure([*ETL, "generate", "-o", (raw := folder / "raw"), "--rows", rows, *shape])
-        measure([*ETL, "run", raw / "_workflow.yaml", raw, "-o", (out := folder / "out"), "--device", options.device])
-        shutil.rmtree(raw)
-        clicks = pq.read_table(out, columns=["label"])["label"].to_numpy().sum()
+        out, clicks = transformed(folder / "out", rows, shape, options)
+        # Merlin takes many minutes over millions of ragged rows.
+        few = min(rows, 200_000) if name == "Ragged" else rows
+        small, small_clicks = (out, clicks) if few == rows else transformed(folder / "small", few, shape, options)
         for batch_size, shuffle in [(65_536, False), (65_536, True), (512, True)]:
             rates = {}
             for framework in options.frameworks:
@@ -92,16 +99,9 @@ def loader(options, folder):
                 rates[framework] = rows / min(seconds for _, seconds in runs) / 1e6
             cells = [f"{rates[x]:.1f}" if x in rates else "" for x in ("torch", "torchrec")]
             if options.environments:
-                peer = [
-                    python_of(options, "merlin"),
-                    PEERS / "with_merlin_loader.py",
-                    out,
-                    batch_size,
-                    int(shuffle),
-                    clicks,
-                ]
-                theirs = rows / work_seconds(peer) / 1e6
-                cells += [f"{theirs:.2f}", f"{rates['torch'] / theirs:.1f}"]
+                peer = [python_of(options, "merlin"), PEERS / "with_merlin_loader.py", small]
+                theirs = few / work_seconds([*peer, batch_size, int(shuffle), small_clicks]) / 1e6
+                cells += [f"{theirs:.3g}", f"{rates['torch'] / theirs:.1f}"]
             print(f"| {name} | {batch_size:,} | {'yes' if shuffle else 'no'} | {' | '.join(cells)} |", flush=True)
         shutil.rmtree(out)
 
