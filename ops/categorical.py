@@ -58,6 +58,12 @@ class Categorify(Op):
         "A name for one vocabulary of all the columns. Every Categorify that gives the name counts into it.", None
     )
 
+    capacity: _Count | dict[str, _Count] = parameter(
+        "The slot's size, fixed ahead so that `etl update` never shifts a later slot's offset; 0 to let it grow. Once "
+        "it is full, further keys are out of vocabulary. It excludes max_size.",
+        0,
+    )
+
     example = Example("", {"x": ["b", "a", "b", None, "c"]}, {"x": [3, 4, 3, 1, 5]})
 
     @property
@@ -66,19 +72,17 @@ class Categorify(Op):
 
     def apply(self, groups: list[Group], context: Context) -> list[Group]:
         names = [name for group in groups for name in self._names(group)]
-        for setting in ("freq_threshold", "max_size", "num_buckets", "vocabs"):
+        for setting in ("freq_threshold", "max_size", "num_buckets", "vocabs", "capacity"):
             require_known(setting, getattr(self, setting), names)
-        fitted = [self._fitted(group, context) for group in groups]
+        fitted = [(*self._fitted(group, context), self._setting("capacity", group) or 0) for group in groups]
         if not self.single_table:
-            return [self._encoded(*each) for each in fitted]
-        if waiting := pending([fit for _, fit in fitted], []):
-            return [self._encoded(keys, waiting.of(*waiting.inputs)) for keys, _ in fitted]
-        sizes = {fit.file: fit.first_id + fit.size for _, fit in fitted if not isinstance(fit, Unfitted)}
+            return [self._encoded(keys, fit, total=capacity) for keys, fit, capacity in fitted]
+        if waiting := pending([fit for _, fit, _ in fitted], []):
+            return [self._encoded(keys, waiting.of(*waiting.inputs)) for keys, _, _ in fitted]
+        sizes = {x.file: capacity or x.first_id + x.size for _, x, capacity in fitted if not isinstance(x, Unfitted)}
         *starts, total = accumulate(sizes.values(), initial=0)
         offsets = dict(zip(sizes, starts, strict=True))
-        return [
-            self._encoded(keys, fit, offsets[getattr(fit, "file", "")], total, context.name) for keys, fit in fitted
-        ]
+        return [self._encoded(keys, x, offsets[getattr(x, "file", "")], total, context.name) for keys, x, _ in fitted]
 
     def _fitted(self, group: Group, context: Context) -> tuple[Group, KeyFile | Unfitted]:
         """The keys to look up, and their vocabulary."""
@@ -90,9 +94,12 @@ class Categorify(Op):
                 require_hashable(field)
         statistic = self._statistic(group, _shared_key_type(keys), first_id)
         if (table := self._setting("vocabs", group)) is not None:
-            if statistic.min_count or statistic.most_keys is not None or self.vocabulary:
+            if statistic.min_count or self._setting("max_size", group) or self.vocabulary:
                 raise EtlError(f'has vocabs for "{name}", which excludes freq_threshold, max_size and vocabulary')
-            return keys, self._supplied(table, group, combined, first_id, context)
+            supplied, room = self._supplied(table, group, combined, first_id, context), statistic.most_keys
+            if not isinstance(supplied, Unfitted) and room is not None and supplied.size > room:
+                raise EtlError(f'has {supplied.size:,} keys for "{name}" in vocabs, and the capacity for {room:,}')
+            return keys, supplied
         statistic = replace(statistic, members=tuple(dtype for _, dtype in keys[0].field.members))
         fit = context.learn(self.vocabulary or name, statistic, keys, "workflow" if self.vocabulary else "op")
         if not isinstance(fit, Unfitted) and fit.size:
@@ -151,9 +158,12 @@ class Categorify(Op):
         name = self._names(group)[0]
         if threshold and max_size:
             raise EtlError(f'takes freq_threshold or max_size, but "{name}" has both')
-        if max_size and max_size < first_id:
-            raise EtlError(f'reserves {first_id} ids, so the max_size of "{name}" cannot be {max_size}')
-        return Counts(key_type, first_id, threshold, max_size - first_id if max_size else None)
+        if (capacity := self._setting("capacity", group)) and max_size:
+            raise EtlError(f'takes capacity or max_size, but "{name}" has both')
+        if (most := capacity or max_size) and most < first_id:
+            setting = "capacity" if capacity else "max_size"
+            raise EtlError(f'reserves {first_id} ids, so the {setting} of "{name}" cannot be {most}')
+        return Counts(key_type, first_id, threshold, most - first_id if most else None)
 
     def _names(self, group: Group) -> list[str]:
         """The vocabulary's name, then its columns'."""

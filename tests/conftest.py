@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from helpers import Job, memory_for
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["ETL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_addoption(parser):
@@ -23,6 +30,12 @@ def pytest_generate_tests(metafunc):
 def one_job(tmp_path, device):
     """For what no setting can affect."""
     return Job(tmp_path, device)
+
+
+@pytest.fixture
+def cpu(tmp_path):
+    """For what runs on the host alone."""
+    return Job(tmp_path, "cpu")
 
 
 @pytest.fixture(params=["run", "run-by-row", "reloaded", "reloaded-by-row", "spilled"])

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import socket
 import subprocess
 import sys
 import time
@@ -55,12 +54,6 @@ def wait_for(condition, process):
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def contents(folder):

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 from distributed import Client
 from events import events
-from helpers import ROOT, Job, Output, Refused, close, etl, etl_process, free_port, memory_for, one_node, wait_for
+from helpers import ROOT, Job, Output, Refused, close, etl, etl_process, memory_for, one_node, wait_for
+from ways import free_port
 
 WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [LogOp, Normalize]}}\noutput: [k, v]"
 

@@ -3,17 +3,12 @@ import json
 import numpy as np
 import pytest
 import readers
-from helpers import Job, Refused, etl, one_node
+from helpers import Refused, etl, one_node
 
 
 def exported(job, target, fitted, *flags):
     result = etl("export", target, fitted, "-o", folder := job.path(), *flags)
     return json.loads((folder / f"{target}.json").read_text()), folder, result
-
-
-@pytest.fixture
-def cpu(tmp_path):
-    return Job(tmp_path, "cpu")
 
 
 SHARED = {"a.b": [1, 2, 2, None], "past": [[2], [], [3, 3, 1], [2]], "tags": [["x"], ["x", "y"], None, []]}

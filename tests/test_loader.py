@@ -186,7 +186,7 @@ def test_mistakes(data, settings, message):
 
 def test_mixed_fits_and_twice_transformed_rows_are_refused(one_job):
     a, b = (one_job.run(one_node("Categorify"), [key]).folder for key in (1, 2))
-    with pytest.raises(EtlError, match="different fits"):
+    with pytest.raises(EtlError, match="has the ids of the workflow"):
         Loader([a, b], 1)
     with pytest.raises(EtlError, match="transformed already"):
         Loader(a, 1, workflow=a)

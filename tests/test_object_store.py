@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
-from helpers import Job, Output, Refused, contents, etl, free_port, memory_for, one_node, wait_for
+from helpers import Job, Output, Refused, contents, etl, memory_for, one_node, wait_for
 from pyarrow import orc
+from ways import free_port
 
 from etlcli import Workflow
 from etlcli.cli.commands import etl as command

@@ -6,19 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
-import pyarrow as pa
-
 from etlcli.api import building, frames, transforming
 from etlcli.api.running import How, HowAndLayout, Layout, Scratch, options_of, settings_of
 from etlcli.api.transforming import Decoding, Transform, Transformed
-from etlcli.dtypes import element, is_number
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError
 from etlcli.io.folders import Destination
 from etlcli.io.schema import OutputSchema
+from etlcli.online.transformer import Transformer
 from etlcli.ops.base import Role
 from etlcli.ops.chain import Selection, as_node
-from etlcli.workflow import drawing, jobs
+from etlcli.workflow import drawing, jobs, updating
 from etlcli.workflow.applying import Choices
 from etlcli.workflow.document import Document, parse_yaml
 from etlcli.workflow.fitted import Fitted, copy_fitted, load_fitted
@@ -39,6 +37,7 @@ class Workflow:
 
     _fitted: Fitted | None = None
     _scratch: Scratch | None = None
+    _transformers: dict[tuple[str, ...], Transformer] = {}  # noqa: RUF012 (replaced, and never changed)
 
     def __init__(
         self, output: Selection, *, input: Mapping[str, Any] | None = None, tables: Mapping[str, Any] | None = None
@@ -94,6 +93,18 @@ class Workflow:
         self._fitted, self._scratch = load_fitted(folder.path, graph=self._graph), None
         return copy.copy(self)
 
+    def update(
+        self, data: Any, *, refit: str | Sequence[str] = (), tables: Mapping[str, Any] | None = None, **how: Unpack[How]
+    ) -> Self:
+        """A workflow that goes on from this one: new keys get ids after the old ones. This one stays as it is."""
+        settings = _on_its_device(settings_of(how), data)
+        scratch, staging = Scratch(settings.spill_dir), Scratch(settings.spill_dir)
+        nodes, folder = [refit] if isinstance(refit, str) else refit, Destination(f"{scratch.path}/fitted")
+        updating.update(self.fitted, _rows_of(data, staging), _tables_of(tables), nodes, folder, settings)
+        updated = self._of(self._graph, load_fitted(folder.path, graph=self._graph))
+        updated._scratch = scratch
+        return updated
+
     @overload
     def transform(
         self,
@@ -132,8 +143,7 @@ class Workflow:
         settings = settings_of(how)
         staging = None if history is None else Scratch(settings.spill_dir)
         past = [] if staging is None else _paths_of(history, staging)
-        given = {name: frames.as_paths(x) or frames.as_side_table(x, name) for name, x in (tables or {}).items()}
-        choices = Choices(role, [only] if isinstance(only, str) else only, past, given, 'role="{}"')
+        choices = Choices(role, [only] if isinstance(only, str) else only, past, _tables_of(tables), 'role="{}"')
         owners = self._scratch, staging
         return Transform(self.fitted, choices, _on_its_device(settings, data), owners).of(data)
 
@@ -158,18 +168,21 @@ class Workflow:
         self, rows: Sequence[Mapping[str, Any]], *, only: str | Sequence[str] = ()
     ) -> list[dict[str, Any]]:
         """For serving: the rows have that role, each group must be whole among them, and targets are left out."""
-        fitted = self.fitted
-        graph = fitted.graph.restricted_to(only := [only] if isinstance(only, str) else only)
-        for op in (op for op in graph.ops if op.drops_rows and op.when is None):
-            raise EtlError(
-                f"{type(op).__name__} drops rows, so a request could go without its answer; say which roles it is for, "
-                "as in `when: [train, eval]`"
-            )
-        plan, types = fitted.plan(graph, Situation("serve", False)), {x.name: x.type for x in fitted.columns[""]}
-        request = pa.table({name: _coerced(rows, name, types.get(name)) for name in plan.request_columns()})
-        targets = {field.name for field, _ in plan.outputs if "target" in field.tags}
-        result = self.transform(request, role="serve", only=only, workers=1)
-        return result.drop_columns([name for name in result.column_names if name in targets]).to_pylist()
+        return self._online(only).rows(rows)
+
+    def transform_arrays(self, arrays: Mapping[str, Any], *, only: str | Sequence[str] = ()) -> dict[str, Any]:
+        """The same by column, from NumPy arrays or lists to NumPy arrays. Missing values are masked."""
+        return self._online(only).arrays(arrays)
+
+    def _online(self, only: str | Sequence[str]) -> Transformer:
+        fitted, nodes = self.fitted, (only,) if isinstance(only, str) else tuple(only)
+        if (transformer := self._transformers.get(nodes)) is None or transformer.fitted is not fitted:
+            self._transformers = self._transformers | {nodes: (transformer := Transformer(fitted, nodes))}
+        return transformer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process maps the vocabularies for itself."""
+        return {name: value for name, value in vars(self).items() if name != "_transformers"}
 
     @property
     def schema(self) -> OutputSchema:
@@ -200,6 +213,10 @@ def _on_its_device(settings: Settings, data: Any) -> Settings:
     return replace(settings, device="gpu") if is_on_gpu and settings.device == "auto" else settings
 
 
+def _tables_of(tables: Mapping[str, Any] | None) -> dict[str, Rows]:
+    return {name: frames.as_paths(x) or frames.as_side_table(x, name) for name, x in (tables or {}).items()}
+
+
 def _paths_of(data: Any, staging: Scratch) -> list[str]:
     if transforming.is_dask(data):
         from dask.base import compute
@@ -212,30 +229,3 @@ def _rows_of(data: Any, staging: Scratch) -> Rows:
     """A lazy frame is computed once, to disk, however many passes there are."""
     is_stored = frames.as_paths(data) or transforming.is_dask(data) or transforming.is_polars_lazy(data)
     return _paths_of(data, staging) if is_stored else frames.held(data)
-
-
-def _field_of(value: Any, name: str) -> Any:
-    """`user.id` may come under that name, or nested."""
-    if isinstance(value, list):
-        return [_field_of(item, name) for item in value]
-    if value is None:
-        return None
-    outer, _, inner = name.partition(".")
-    if not isinstance(value, Mapping):
-        raise EtlError(f'the rows have {value!r:.60} where an object with the field "{outer}" belongs')
-    return value.get(name) if name in value or not inner else _field_of(value.get(outer), inner)
-
-
-def _coerced(rows: Sequence[Mapping[str, Any]], name: str, dtype: pa.DataType | None) -> pa.Array:
-    if rows and not any(name in row or name.partition(".")[0] in row for row in rows):
-        raise EtlError(f'the rows have no field "{name}"; give it as None if it is missing')
-    values = [_field_of(row, name) for row in rows]
-    try:
-        array = pa.array(values, pa.uint64() if dtype == pa.uint64() else None, from_pandas=True)
-        # Numbers may be wider than the fit's, and the transform sees to them.
-        keeps = (
-            dtype is None or pa.types.is_null(dtype) or (is_number(element(dtype)) and is_number(element(array.type)))
-        )
-        return array if keeps else array.cast(dtype)
-    except (pa.ArrowException, OverflowError) as error:
-        raise EtlError(f'the field "{name}" cannot be read as {dtype}: {error}') from None

@@ -1,6 +1,7 @@
 """The hash table behind every keyed op: values to dense positions, with counts."""
 
 import secrets
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -37,6 +38,18 @@ class KeyIndex:
         index._reserve_slots(max(index.size, min(4 * index.size, 1 << 16)))
         return index
 
+    def as_arrays(self) -> dict[str, Array]:
+        """Of an index for finding only."""
+        like = {} if self._dtype is None else {"like": np.empty(0, self._dtype)}
+        return {"slots": self._slots, "seed": np.array([self._seed]), **self._stored._asdict(), **like}
+
+    @classmethod
+    def from_arrays(cls, backend: Backend, arrays: Mapping[str, Array]) -> "KeyIndex":
+        index = cls(backend, arrays["like"].dtype if "like" in arrays else None)
+        index._slots, index._seed = arrays["slots"], int(arrays["seed"][0])
+        index._stored, index.size = Keys(*(arrays[name] for name in Keys._fields)), len(arrays["words"])
+        return index
+
     @property
     def text_bytes(self) -> int:
         """The length of the keys that are stored as bytes."""
@@ -65,7 +78,7 @@ class KeyIndex:
         valid = self._all_valid if column.valid is None else column.valid
         weights = self._unweighted if weights is None else weights
         positions = self._backend.xp.empty(len(keys.words), np.int32) if out is None else out
-        new_rows = self._backend.kernels.insert(positions, self._table(), self._counts, keys, valid, weights)
+        new_rows = self._backend.kernels.insert(positions, self.table, self._counts, keys, valid, weights)
         if len(new_rows) and (len(keys.offsets) or len(self._stored.offsets)):
             self._store_bytes(take(self._backend, column.values, new_rows))
         self.size += len(new_rows)
@@ -83,7 +96,7 @@ class KeyIndex:
             found[:] = unknown if column.valid is None else xp.where(valid, unknown, missing)
             return found
         keys = self._to_keys(values)
-        self._backend.kernels.find(found, self._table(), keys, valid, first, unknown, missing)
+        self._backend.kernels.find(found, self.table, keys, valid, first, unknown, missing)
         if self._dtype is not None and (column.array.dtype == np.uint64) != (self._dtype == np.uint64):
             # -1 and 2**64 - 1 have the same bits, and are different keys.
             foreign = column.array.astype(np.int64) < 0
@@ -97,7 +110,8 @@ class KeyIndex:
         if out is not None:
             out[:] = spread(self._backend, positions, values.codes, -1)
 
-    def _table(self) -> Table:
+    @property
+    def table(self) -> Table:
         return Table(self._slots, self._seed, self._stored, self.size)
 
     def _to_keys(self, values: Array | Strings) -> Keys:

@@ -11,6 +11,7 @@ key seldom has to fetch it.
 
 import zlib
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,18 @@ def _avalanche(state: int) -> int:
 def hash_integer(value: int) -> int:
     """XXH64, seed 0, of the 8 little-endian bytes."""
     return _avalanche(_absorb(_P5 + uint64(8), uint64(value)))
+
+
+def hash_words(words: list[Any]) -> Any:
+    """XXH64, seed 0, of their little-endian bytes. They can be anything with uint64's operators, such as a trace."""
+    state, whole = _P5, len(words) // 4 * 4
+    if whole:
+        lanes = [uint64(x % 2**64) for x in (int(_P1) + int(_P2), int(_P2), 0, -int(_P1))]
+        for i, word in enumerate(words[:whole]):
+            lanes[i % 4] = _round(lanes[i % 4], word)
+        a, b, c, d = lanes
+        state = reduce(_merge, lanes, _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18))
+    return _avalanche(reduce(_absorb, words[whole:], state + uint64(8 * len(words))))
 
 
 @register_jitable

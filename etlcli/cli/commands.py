@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from etlcli import __version__
-from etlcli.cli import data_commands, exchange_commands, flags
+from etlcli.cli import data_commands, exchange_commands, flags, serving_commands
 from etlcli.cli.terminal import as_text, tell
 from etlcli.errors import EtlError
 
@@ -216,5 +216,5 @@ def completion(shell: str) -> None:
     shell_complete(etl, {}, "etl", "_ETL_COMPLETE", f"{shell}_source")
 
 
-for _command in [*data_commands.COMMANDS, *exchange_commands.COMMANDS]:
+for _command in [*data_commands.COMMANDS, *exchange_commands.COMMANDS, *serving_commands.COMMANDS]:
     etl.add_command(_command)

@@ -1,11 +1,14 @@
 """The commands that hand a fitted workflow to other programs, or take one from them."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from etlcli.cli import flags
+from etlcli.cli.serving_commands import model_name
 from etlcli.cli.terminal import tell
+from etlcli.errors import EtlError
 
 if TYPE_CHECKING:
     from etlcli.exports.base import Subject
@@ -52,7 +55,7 @@ def _opened(given: dict[str, Any]) -> tuple["Subject", "Destination"]:
     from etlcli.exports.base import Subject
     from etlcli.io.folders import Destination
 
-    subject = Subject.at(given.pop("fitted"), given.pop("data"), ConsoleProgress())
+    subject = Subject.at(given.pop("fitted"), given.pop("data", None), ConsoleProgress())
     return subject, Destination(given.pop("path"), given.pop("overwrite"))
 
 
@@ -170,6 +173,44 @@ def hps(**given: Any) -> None:
         f"A cache of {plan['gpucacheper']:g} of the keys ({plan['cache_bytes'] / 1e6:,.1f} MB) should hit "
         f"{plan['hit_rate']:.1%} of lookups. With the hot keys pinned, it should hit {plan['hot_key_hit_rate']:.1%}."
     )
+
+
+@export.command()
+@flags.all_of(flags.fitted, flags.folder, flags.only, model_name)
+@click.option(
+    "--model", type=flags.PATH, metavar="FOLDER", help="A Triton model, to follow the workflow in an ensemble."
+)
+@click.option("--max-batch-size", type=click.IntRange(1, 2**20), default=4096, show_default=True, help="In rows.")
+def triton(**given: Any) -> None:
+    """A model repository for Triton.
+
+    \b
+    etl export triton fitted -o repository
+    etl export triton fitted --model models/dlrm -o repository
+    """
+    from etlcli.exports.triton import export_triton
+
+    subject, output = _opened(given)
+    tell(f"Wrote the models {' and '.join(export_triton(subject, output, **given))} to {output.path}.")
+
+
+@export.command()
+@flags.all_of(flags.fitted, flags.folder, flags.only)
+@click.option("--model", type=flags.PATH, metavar="FILE", help="A trained ONNX model, to put the graph in front of.")
+@click.option("--split", is_flag=True, help="Cut it after the lookups, so that TensorRT takes the rest.")
+def onnx(**given: Any) -> None:
+    """The workflow as an ONNX graph.
+
+    \b
+    etl export onnx fitted -o graph
+    etl export onnx fitted --model dlrm.onnx --split -o graphs
+    """
+    if find_spec("onnx") is None:
+        raise EtlError("this needs the onnx extra: run `pip install '.[onnx]'` in etl's source folder")
+    from etlcli.exports.onnx.export import export_onnx
+
+    subject, output = _opened(given)
+    tell(f"Wrote {' and '.join(export_onnx(subject, output, **given))} to {output.path}.")
 
 
 @click.group("import")

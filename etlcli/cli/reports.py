@@ -1,13 +1,13 @@
 """What the commands print."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 
 from etlcli import dtypes
-from etlcli.cli.terminal import as_text, print_table
+from etlcli.cli.terminal import as_text, print_table, tell
 from etlcli.expr.analysis import input_names
 from etlcli.fields import Tag
 from etlcli.io.schema import HEADINGS, OutputSchema
@@ -15,6 +15,7 @@ from etlcli.workflow.drawing import shortened
 from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.jobs import Result
 from etlcli.workflow.plan import Plan
+from etlcli.workflow.updating import Growth
 
 
 def summarised(verb: str, output: str, job: Callable[[], Result]) -> None:
@@ -55,6 +56,22 @@ def print_embedding_plan(plan: Mapping[str, Any]) -> None:
     if not plan["tfde"]["fits"]:
         lines.append(f"The settings for TFDE{'' if plan['fits'] else ' and SOK'} put some of them in host memory.")
     click.echo("\n".join(lines))
+
+
+def print_growth(growths: Sequence[Growth], before: OutputSchema, after: OutputSchema) -> None:
+    rows = [
+        (", ".join(x.columns), *(f"{n:,}" for n in (x.before, x.after - x.before, x.after, x.size))) for x in growths
+    ]
+    title = f"Workflow {after.workflow_id}, after {after.rows - before.rows:,} more rows"
+    print_table(title, ["columns", "ids before", "new", "ids now", "slot size"], rows)
+    click.echo(f"slot_size_array: {after.slot_size_array}")
+    for growth in (growth for growth in growths if growth.is_full):
+        count = f" The new rows had {growth.left_out:,} of them." if growth.before == growth.after else ""
+        tell(f"{', '.join(growth.columns)} is full, so further keys are out of vocabulary.{count}")
+    if after.slot_size_array[:-1] != before.slot_size_array[:-1]:
+        tell(
+            "Slots have grown, which shifts HugeCTR's offsets for the later ones. Categorify's capacity prevents that."
+        )
 
 
 def print_plan(graph: Graph, plan: Plan, serving: Plan) -> None:

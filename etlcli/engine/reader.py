@@ -109,8 +109,8 @@ class _Tables(Resident):
     def ids(self, node: Lookup, key: Column) -> Array:
         if node not in self._cold:
             return super().ids(node, key)
-        backend, (hot_size, next_answers) = self._workspace.backend, self._cold[node]
-        ids, rows = not_hot(self._workspace, node, key, hot_size)
+        backend, (hot_size, next_answers) = self.workspace.backend, self._cold[node]
+        ids, rows = not_hot(self.workspace, node, key, hot_size)
         ids[rows] = backend.to_device(next_answers(len(rows)))
         return ids
 

@@ -46,14 +46,14 @@ class Resident:
     """A read-only cache: a worker that lacks an entry makes the same one. By itself it holds every table whole."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
 
     def ids(self, node: Lookup, key: Column) -> Array:
         return self.hot_ids(node, key, node.table.size, node.unknown)
 
     def hot_ids(self, node: Lookup, key: Column, size: int, unknown: int) -> Array:
         # A worker outlives a killed client, and the resumed run may hold another number of keys.
-        index = self._loaded(lambda: self._index(node.table, size), node.table.file, size)
+        index = self._loaded(lambda: loaded_index(self.workspace, node.table, size), node.table.file, size)
         return index.find(key, node.table.first_id, unknown, node.missing)
 
     def columns(self, node: Probe) -> list[Column]:
@@ -61,35 +61,37 @@ class Resident:
 
     def whole(self, node: Whole) -> Column:
         def computed() -> Column:
-            return node.function(self._workspace.backend, self._column(node.table, node.column), *node.arguments)
+            return node.function(self.workspace.backend, self._column(node.table, node.column), *node.arguments)
 
         return self._loaded(computed, node.table.file, node.column, node.function, node.arguments)
 
     def _column(self, table: KeyFile, name: str) -> Column:
-        def loaded() -> Column:
-            [column] = table.read_columns(self._workspace, [name], range(table.rows))
-            if name == KEYS:
-                table.verify_keys(self._workspace, [keys.between(column.values, 0, table.size)])
-            return column
-
-        return self._loaded(loaded, table.file, name)
-
-    def _index(self, vocabulary: KeyFile, size: int) -> KeyIndex:
-        workspace, backend = self._workspace, self._workspace.backend
-        parts = list(vocabulary.read(workspace, range(size)))
-        values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
-        del parts
-        if size == vocabulary.size:  # Otherwise those who spill the rest check it.
-            vocabulary.verify_keys(workspace, [values])
-        return KeyIndex.of(backend, values)
+        return self._loaded(lambda: loaded_column(self.workspace, table, name), table.file, name)
 
     def _loaded(self, load: Callable[[], _T], *name: object) -> _T:
-        slot = _LOADED.setdefault((self._workspace.spill, self._workspace.device, *name), _Slot())
+        slot = _LOADED.setdefault((self.workspace.spill, self.workspace.device, *name), _Slot())
         with slot.lock:
             if slot.value is None:
-                with self._workspace.backend.task_scope():  # Other tasks use it before this one ends.
+                with self.workspace.backend.task_scope():  # Other tasks use it before this one ends.
                     slot.value = load()
             return slot.value
+
+
+def loaded_column(workspace: Workspace, table: KeyFile, name: str) -> Column:
+    [column] = table.read_columns(workspace, [name], range(table.rows))
+    if name == KEYS:
+        table.verify_keys(workspace, [keys.between(column.values, 0, table.size)])
+    return column
+
+
+def loaded_index(workspace: Workspace, vocabulary: KeyFile, size: int) -> KeyIndex:
+    """Of its first keys."""
+    backend, parts = workspace.backend, list(vocabulary.read(workspace, range(size)))
+    values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
+    del parts
+    if size == vocabulary.size:  # Otherwise those who spill the rest check it.
+        vocabulary.verify_keys(workspace, [values])
+    return KeyIndex.of(backend, values)
 
 
 def forget(spill: str) -> None:

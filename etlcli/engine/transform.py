@@ -27,7 +27,7 @@ from etlcli.fields import Field
 from etlcli.io.formats.base import MatrixFormat, StreamedFormat
 from etlcli.io.matrix_sink import MatrixSink
 from etlcli.io.output import OutputOptions, Part, Sink
-from etlcli.io.schema import OutputSchema
+from etlcli.io.schema import Lineage, OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.progress import Advance
 from etlcli.store import files
@@ -119,7 +119,7 @@ class _Transformer:
 
 
 def write_output(
-    passes: Passes, outputs: Sequence[Feature], options: OutputOptions, workflow_id: str, name: str = "transform"
+    passes: Passes, outputs: Sequence[Feature], options: OutputOptions, lineage: Lineage, name: str = "transform"
 ) -> None:
     """The rows in their format, with the schema and all else that readers need."""
     draft, kind = passes.engine.draft, options.kind
@@ -129,7 +129,7 @@ def write_output(
         passes.engine.settings.progress.warn(warning)
     written = transform_pass(passes, stored, replace(options, files=options.files or kind.default_files), name)
     fields = [field for field, _ in stored]
-    schema = OutputSchema.of(fields, written.rows, workflow_id, options.partition_by, written.lengths, options.format)
+    schema = OutputSchema.of(fields, written.rows, lineage, options.partition_by, written.lengths, options.format)
     kind.finish(draft, schema, written.files)
     schema.save(draft.folder)
 

@@ -49,6 +49,12 @@ class Subject:
         return [x._replace(name=name) for x, name in zip(tables, plain_names(x.name for x in tables), strict=True)]
 
     @property
+    def workflow(self) -> Fitted:
+        if self.fitted is None:
+            raise EtlError(f"{self.data}: has only rows, and this export needs their fitted workflow")
+        return self.fitted
+
+    @property
     def workspace(self) -> Workspace:
         return Workspace.for_reading(self.fitted.folder if self.fitted else "")
 
@@ -93,7 +99,11 @@ def dimension_of(table: EmbeddingTable, chosen: int | None) -> int:
 
 
 def export(
-    subject: Subject, output: Destination, name: str, write: Callable[[str, str], Mapping[str, Any]]
+    subject: Subject,
+    output: Destination,
+    name: str,
+    write: Callable[[str, str], Mapping[str, Any]],
+    also_read: Iterable[str] = (),
 ) -> dict[str, Any]:
     """`write` gets the folder to fill and where that will end up, and returns what goes into `<name>.json`."""
     settings: dict[str, Any] = {"workflow_id": subject.schema.workflow_id}
@@ -104,7 +114,7 @@ def export(
         if (companion := package_files("etlcli.exports.companions") / f"etl_{name}.py").is_file():
             files.write_bytes(f"{draft.folder}/{companion.name}", companion.read_bytes(), sync=True)
 
-    read = [subject.fitted.path] if subject.fitted else []
+    read = [*also_read, *([subject.fitted.path] if subject.fitted else [])]
     read += [f"{subject.data}/{SCHEMA_FILE}"] if subject.data else []
     build_folder(output, {"export": name}, build, subject.progress, read)
     return settings

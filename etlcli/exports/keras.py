@@ -8,7 +8,6 @@ import numpy as np
 from etlcli import dtypes
 from etlcli.backends import keys
 from etlcli.backends.column import Array, Strings
-from etlcli.errors import EtlError
 from etlcli.exports.base import Subject, export, plain_names
 from etlcli.exports.id_counts import id_counts
 from etlcli.expr.nodes import Cast, Expr, Hash, Input, Lookup, Take, walk
@@ -20,9 +19,7 @@ from etlcli.workflow.planner import Situation
 
 
 def export_keras(subject: Subject, output: Destination) -> dict[str, Any]:
-    if (fitted := subject.fitted) is None:
-        raise EtlError("the lookups come from a fitted workflow, and this folder has only rows")
-    written = {field.name: field for field in subject.schema.fields}
+    fitted, written = subject.workflow, {field.name: field for field in subject.schema.fields}
     outputs = [
         x for x in fitted.plan(fitted.graph, Situation()).outputs if x.field.cardinality and x.field.name in written
     ]

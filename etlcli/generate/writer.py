@@ -29,6 +29,7 @@ from etlcli.io.formats import FormatName, format_named
 from etlcli.io.formats.base import MatrixFormat
 from etlcli.io.inputs import Dataset
 from etlcli.io.output import OutputOptions, Part, RowStream, part_name
+from etlcli.io.schema import Lineage
 from etlcli.ops.base import Feature
 from etlcli.progress import Advance, Progress
 from etlcli.store import files
@@ -131,7 +132,7 @@ class Generation:
         passes = Passes(Engine(settings, Runner(progress), Dataset([held], types, [rows.count]), draft, draft.spill))
         passes.expect([x for _, x in outputs], {}, 0)
         # Sets of one shape go together, whatever their seeds.
-        identity = hashlib.sha256(repr(shape).encode()).hexdigest()[:16]
+        identity = Lineage(hashlib.sha256(repr(shape).encode()).hexdigest()[:16])
         write_output(passes, outputs, OutputOptions(files=file_count, format=self.format), identity, "generate")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pydantic
@@ -15,6 +15,16 @@ from etlcli.store import files
 
 SCHEMA_FILE = "_schema.json"
 HEADINGS = ["column", "type", "size", "tags"]
+
+
+class Lineage(NamedTuple):
+    workflow_id: str
+    ancestors: Sequence[str] = ()
+
+    def require_ids_of(self, other: str, place: str) -> None:
+        """An update moves no id, so those of an earlier version are this one's too."""
+        if other != self.workflow_id and other not in self.ancestors:
+            raise EtlError(f"{place}: has the ids of the workflow {other}, and not of {self.workflow_id}")
 
 
 class ValueCount(BaseModel):
@@ -77,6 +87,7 @@ class OutputSchema(BaseModel):
 
     rows: int = pydantic.Field(description="The rows written. In a fitted workflow, the rows fitted.")
     workflow_id: str = pydantic.Field(description="Equal for fits of one workflow on the same rows.")
+    ancestors: list[str] | None = pydantic.Field(None, description="The workflows that it updates, the first first.")
     columns: list[ColumnSchema]
     slots: list[str] = pydantic.Field(
         description="The categorical feature columns, in physical order. Targets are not slots."
@@ -92,7 +103,7 @@ class OutputSchema(BaseModel):
         cls,
         outputs: Sequence[Field],
         rows: int,
-        workflow_id: str,
+        lineage: Lineage,
         partition_by: Sequence[str] = (),
         lengths: Mapping[str, Sequence[int]] | None = None,
         format: str = "parquet",
@@ -103,13 +114,18 @@ class OutputSchema(BaseModel):
         slots = {field.name: field.cardinality or 0 for field in outputs if field.is_slot}
         return cls(
             rows=rows,
-            workflow_id=workflow_id,
+            workflow_id=lineage.workflow_id,
+            ancestors=list(lineage.ancestors) or None,
             columns=columns,
             slots=list(slots),
             slot_size_array=list(slots.values()),
             partition_by=list(partition_by) or None,
             format=None if format == "parquet" else format,
         )
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(self.workflow_id, self.ancestors or ())
 
     @property
     def fields(self) -> list[Field]:

@@ -74,7 +74,7 @@ class Target(ABC):
             raise EtlError(f"{self.given}: exists; pass --overwrite to replace it")
         names = [name for name in files.names_under(self.path) if name not in (CONTENTS_FILE, INCOMPLETE_FILE)]
         # Python leaves a cache beside the module of an export.
-        if added := {x for x in names if not x.startswith("__pycache__/")} - set(self._contents().get("files", ())):
+        if added := {x for x in names if "__pycache__" not in x.split("/")} - set(self._contents().get("files", ())):
             raise EtlError(
                 f"{self.given}: holds {min(added)}, which etl did not write; move it away before --overwrite"
             )

@@ -18,7 +18,7 @@ from etlcli.expr.nodes import Input, SourceRows
 from etlcli.fields import Field, Lengths
 from etlcli.io import inputs
 from etlcli.io.options import InputOptions
-from etlcli.io.schema import OutputSchema
+from etlcli.io.schema import Lineage, OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.store.parcels import Block, rows_in
 from etlcli.tools.reading import engine_over, scratch
@@ -38,9 +38,9 @@ def of_output(
     """Files that etl did not write have no tags and no sizes."""
     source, runner = inputs.Input(paths, InputOptions()), Runner(settings.progress)
     schemas = output_schemas(source.paths)
-    if len({schema.workflow_id for schema in schemas.values()}) > 1:
-        raise EtlError(f"{' and '.join(schemas)} come from different fits, so their ids do not mean the same")
-    schema = next(iter(schemas.values()), None)
+    schema = max(schemas.values(), key=lambda schema: len(schema.ancestors or ()), default=None)
+    for folder, other in schemas.items():
+        (schema or other).lineage.require_ids_of(other.workflow_id, folder)
     known = {
         column.name: column.as_field() if column.fixed_length else replace(column.as_field(), lengths=Lengths())
         for column in (schema.columns if schema else ())
@@ -52,7 +52,7 @@ def of_output(
     draft = stack.enter_context(scratch(settings, runner, source))
     fields, engine = engine_over(source, source.names, (), settings, runner, draft)
     outputs = choose(features(list(fields.values())))
-    return Passes(engine), outputs, schema or OutputSchema.of(list(fields.values()), engine.dataset.rows, "")
+    return Passes(engine), outputs, schema or OutputSchema.of(list(fields.values()), engine.dataset.rows, Lineage(""))
 
 
 def of_raw(
@@ -61,7 +61,8 @@ def of_raw(
     application, runner = Application(fitted, paths, choices, settings.progress), Runner(settings.progress)
     source, schema = application.sources.inputs[""], fitted.manifest.output
     for folder, written in output_schemas(source.paths).items():
-        if written.workflow_id == schema.workflow_id and any(column.vocabulary for column in written.columns):
+        is_own = written.workflow_id in (schema.workflow_id, *schema.lineage.ancestors)
+        if is_own and any(column.vocabulary for column in written.columns):
             raise EtlError(f"{folder}: is transformed already, so load it without the workflow")
     passes, outputs = applied(
         application, fitted, settings, runner, stack.enter_context(scratch(settings, runner, source))

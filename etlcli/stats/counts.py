@@ -15,7 +15,7 @@ from etlcli.backends.key_index import KeyIndex
 from etlcli.errors import EtlError
 from etlcli.stats.base import Accumulator, Finished, Statistic
 from etlcli.stats.ranking import Counted, rank_in_parts
-from etlcli.stats.vocabulary import Vocabulary, write_vocabulary
+from etlcli.stats.vocabulary import Rare, Vocabulary, write_vocabulary
 from etlcli.store.key_spill import read_keys, spilling_keys, table_bytes_for
 from etlcli.store.spill import MOST_SHARDS_AT_ONCE, SpillReader, discard
 from etlcli.store.workspace import Workspace
@@ -26,7 +26,7 @@ _UNSHARDED = range(MOST_SHARDS_AT_ONCE, MOST_SHARDS_AT_ONCE + 1)
 _WORTH_SHARDING = 1 << 17
 
 
-class _Run(NamedTuple):
+class CountsRun(NamedTuple):
     rows: int  # missing values too
     present: int
     spilled: list[str]
@@ -46,6 +46,11 @@ class Counter(Accumulator):
             self._rows += len(column.values)
             self.index.add(column, out=positions.get(i))
 
+    def add_counted(self, values: Array | Strings, counts: Array) -> None:
+        self.index.add(Column(values), counts)
+        if self.memory() > self._workspace.table_bytes // 2:
+            self.spill()
+
     def memory(self) -> int:
         return _memory_of(self.index)
 
@@ -55,9 +60,9 @@ class Counter(Accumulator):
             self._workspace, [(values, counts)], _SHARDS if len(counts) >= _WORTH_SHARDING else _UNSHARDED
         )
 
-    def run(self) -> _Run:
+    def run(self) -> CountsRun:
         values, counts = self._drained() if self.index.size else (None, None)
-        return _Run(self._rows, self._present, self._spilled, values, counts)
+        return CountsRun(self._rows, self._present, self._spilled, values, counts)
 
     def _drained(self) -> Counted:
         values, counts = self.index.values(), self.index.counts()
@@ -83,7 +88,7 @@ class Counts(Statistic[Vocabulary]):
 
     def pooled_with(self, other: Any) -> Self:
         if replace(other, key_type=self.key_type) != self:
-            raise EtlError("the nodes that share it differ in freq_threshold, max_size or num_buckets")
+            raise EtlError("the nodes that share it differ in freq_threshold, max_size or num_buckets, or in capacity")
         if (shared := dtypes.shared_key_type(self.key_type, other.key_type)) is None:
             raise EtlError(f"it has {dtypes.name_of(self.key_type)} keys in one node and {other.key_type} in another")
         return replace(self, key_type=shared)
@@ -94,17 +99,18 @@ class Counts(Statistic[Vocabulary]):
     def finish(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
     ) -> Finished[Vocabulary]:
-        backend, counted = workspace.backend, [_Run(*run) for run in runs]
+        backend, counted = workspace.backend, [CountsRun(*run) for run in runs]
         spilled = [path for run in counted for path in run.spilled]
         rows, present = sum(run.rows for run in counted), sum(run.present for run in counted)
 
         def written(parts: Iterator[Counted]) -> Vocabulary:
-            return write_vocabulary(
-                workspace, file_stem, self.key_type, self.first_id, self._first(parts), rows, present
-            )
+            ranked = self._first(parts, self.most_keys)
+            vocabulary = write_vocabulary(workspace, file_stem, self.key_type, self.first_id, ranked, rows, present)
+            return self._with_rare(workspace, vocabulary, rare)
 
-        if (whole := self._ranked_in_memory(workspace, counted)) is None:
-            return Finished(written(self._ranked_on_disk(workspace, counted)), spent=spilled)
+        rare = Rare(workspace)
+        if (whole := self._ranked_in_memory(workspace, counted, rare)) is None:
+            return Finished(written(self._ranked_on_disk(workspace, counted, rare)), spent=spilled)
         values, vocabulary = whole[0], written(iter([whole]))
         if spilled or not want_ranks:
             return Finished(vocabulary, spent=spilled)
@@ -112,25 +118,46 @@ class Counts(Statistic[Vocabulary]):
         seen = (backend.xp.empty(0, np.int8) if run.values is None else run.values for run in counted)
         return Finished(vocabulary, [index.find(Column(distinct), 0, -1, -1) for distinct in seen])
 
-    def ranked(self, workspace: Workspace, runs: Sequence[Sequence[Any]]) -> Iterator[Counted]:
-        """The keys by falling count and rising value, in parts that fit in memory."""
-        whole = self._ranked_in_memory(workspace, counted := [_Run(*run) for run in runs])
-        return self._ranked_on_disk(workspace, counted) if whole is None else iter([whole])
+    def ranked(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], rare: Rare | None = None
+    ) -> Iterator[Counted]:
+        """The keys by falling count and rising value, in parts that fit in memory. `rare` gets those left out."""
+        whole = self._ranked_in_memory(workspace, counted := [CountsRun(*run) for run in runs], rare)
+        return self._ranked_on_disk(workspace, counted, rare) if whole is None else iter([whole])
 
-    def _ranked_in_memory(self, workspace: Workspace, counted: list[_Run]) -> Counted | None:
+    def _with_rare(self, workspace: Workspace, vocabulary: Vocabulary, rare: Rare) -> Vocabulary:
+        """An update needs their counts, unless there is no room for another key anyway."""
+        is_full = vocabulary.size == self.most_keys
+        stored = None if is_full or not self.first_id else rare.written(vocabulary.stem, self.key_type)
+        rare.discard()
+        return vocabulary.model_copy(update={"rare": stored, "is_full": is_full})
+
+    def _ranked_in_memory(self, workspace: Workspace, counted: list[CountsRun], rare: Rare | None) -> Counted | None:
+        whole = self._merged_in_memory(workspace, counted)
+        return whole and keys.by_falling_count(workspace.backend, *self._frequent(workspace, whole, rare, hold=True))
+
+    def _ranked_on_disk(self, workspace: Workspace, counted: list[CountsRun], rare: Rare | None) -> Iterator[Counted]:
+        def frequent() -> Iterator[tuple[Counted, float]]:
+            for part, share in self._merged_on_disk(workspace, counted):
+                part = self._frequent(workspace, part, rare, hold=False)
+                yield part, share
+                del part
+
+        return rank_in_parts(workspace, frequent())
+
+    def _merged_in_memory(self, workspace: Workspace, counted: list[CountsRun]) -> Counted | None:
         held, spilled = _held_and_spilled(counted)
-        whole: Counted | None = None
         if len(held) == 1 and not spilled:
-            whole = held[0]
-        elif not (reader := SpillReader(spilled)).size(_SHARDS).rows:
-            whole = self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
-        return whole and keys.by_falling_count(workspace.backend, *self._frequent(workspace, whole))
+            return held[0]
+        if (reader := SpillReader(spilled)).size(_SHARDS).rows:
+            return None
+        return self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
 
-    def _ranked_on_disk(self, workspace: Workspace, counted: list[_Run]) -> Iterator[Counted]:
+    def _merged_on_disk(self, workspace: Workspace, counted: list[CountsRun]) -> Iterator[tuple[Counted, float]]:
         held, spilled = _held_and_spilled(counted)
         own = _spill(workspace, chain(held, read_keys(workspace, SpillReader(spilled), _UNSHARDED)), _SHARDS)
         try:
-            yield from rank_in_parts(workspace, self._merged_shards(workspace, SpillReader(spilled + own)))
+            yield from self._merged_shards(workspace, SpillReader(spilled + own))
         finally:
             discard(own)
 
@@ -161,16 +188,18 @@ class Counts(Statistic[Vocabulary]):
                 if (merged := self._merged(workspace, parts)) is None:
                     pending += [(remainder, 2 * divisor), (remainder + divisor, 2 * divisor)]
                 else:
-                    yield self._frequent(workspace, merged), len(shards) / len(_SHARDS) / divisor
+                    held = [merged]  # so that the caller can let go of it
                     del merged
+                    yield held.pop(), len(shards) / len(_SHARDS) / divisor
 
-    def _frequent(self, workspace: Workspace, part: Counted) -> Counted:
+    def _frequent(self, workspace: Workspace, part: Counted, rare: Rare | None, hold: bool) -> Counted:
         if self.min_count <= 1:
             return part
+        if rare and self.first_id:
+            rare.add(keys.where(workspace.backend, *part, part[1] < self.min_count), hold)
         return keys.where(workspace.backend, *part, part[1] >= self.min_count)
 
-    def _first(self, parts: Iterator[Counted]) -> Iterator[Counted]:
-        left = self.most_keys
+    def _first(self, parts: Iterator[Counted], left: int | None) -> Iterator[Counted]:
         for values, counts in parts:
             counts = counts[:left]
             yield keys.between(values, 0, len(counts)), counts
@@ -179,7 +208,7 @@ class Counts(Statistic[Vocabulary]):
             del values, counts
 
 
-def _held_and_spilled(counted: list[_Run]) -> tuple[list[Counted], list[str]]:
+def _held_and_spilled(counted: list[CountsRun]) -> tuple[list[Counted], list[str]]:
     held = [(run.values, run.counts) for run in counted if run.counts is not None]
     return held, [path for run in counted for path in run.spilled]
 

@@ -45,6 +45,11 @@ class KeyFile(Fit):
         return self.first_id - FIRST_UNKNOWN_ID
 
     @property
+    def with_others(self) -> list["KeyFile"]:
+        """Itself, and any that go with it."""
+        return [self]
+
+    @property
     def stem(self) -> str:
         return PurePath(self.file).stem
 

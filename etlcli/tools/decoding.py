@@ -20,7 +20,7 @@ from etlcli.io import inputs
 from etlcli.io.folders import Destination, Draft, build_folder
 from etlcli.io.options import InputOptions
 from etlcli.io.output import OutputOptions
-from etlcli.io.schema import OutputSchema
+from etlcli.io.schema import Lineage, OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.ops.keys import fetched
 from etlcli.stats.key_file import KEYS, KeyFile
@@ -101,10 +101,10 @@ def decode(
     settings: Settings,
     layout: OutputOptions,
 ) -> OutputSchema:
-    workflow_id = fitted.manifest.output.workflow_id
+    lineage = fitted.manifest.output.lineage
     with settings.runner() as runner:
         source = inputs.Input(paths, options, list(like))
-        _require_own_ids(workflow_id, source.paths)
+        _require_own_ids(lineage, source.paths)
         decoder = Decoder(fitted, source.names, like)
 
         def build(draft: Draft) -> None:
@@ -114,10 +114,10 @@ def decode(
             layout.check(outputs, output.path)
             runner.in_one_process(partial(decoder.verify, replace(engine.workspace, device="cpu")))
             (passes := Passes(engine)).expect([x for _, x in outputs], {}, 0)
-            write_output(passes, outputs, layout, workflow_id, "decode")
+            write_output(passes, outputs, layout, lineage, "decode")
 
         job = {
-            "workflow": [workflow_id, dict(like), options.model_dump()],
+            "workflow": [lineage, dict(like), options.model_dump()],
             "output flags": asdict(layout),
             "input": source.fingerprint(),
         }
@@ -126,9 +126,8 @@ def decode(
     return load_schema(output.path)
 
 
-def _require_own_ids(workflow_id: str, paths: Sequence[str]) -> None:
+def _require_own_ids(lineage: Lineage, paths: Sequence[str]) -> None:
     for folder, schema in output_schemas(paths).items():
         if not any(column.vocabulary for column in schema.columns):
             raise EtlError(f"{folder}: holds no ids from a vocabulary; is it decoded already?")
-        if schema.workflow_id != workflow_id:
-            raise EtlError(f"{folder}: has the ids of the workflow {schema.workflow_id}, and not of {workflow_id}")
+        lineage.require_ids_of(schema.workflow_id, folder)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
@@ -17,7 +17,7 @@ from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.fields import Field
 from etlcli.io.folders import Destination, Draft, build_folder
-from etlcli.io.schema import SCHEMA_FILE, OutputSchema
+from etlcli.io.schema import SCHEMA_FILE, Lineage, OutputSchema
 from etlcli.io.targets import require_complete
 from etlcli.progress import Progress
 from etlcli.stats.base import Fit
@@ -92,7 +92,7 @@ class Manifest(BaseModel):
     )
     table_types: dict[str, dict[str, str]] = pydantic.Field(description="The same for each side table.")
     fit_files: list[FitFile] = pydantic.Field(
-        description="The files of the fit in order, if roles matter to the workflow."
+        description="The files of the fit and its updates in order, if it has vocabularies or roles matter to it."
     )
     statistics: dict[str, _AnyFit] = pydantic.Field(
         description="By node, op number and column or group, joined with `/`; a shared vocabulary by `/` and its name."
@@ -151,14 +151,15 @@ def save_fitted(
     outputs: Sequence[Field],
     rows: int,
     fit_files: list[FitFile],
-) -> str:
-    """Write the manifest, and return the workflow's id. The vocabularies and tables are in `folder` already."""
+    ancestors: Sequence[str] = (),
+) -> OutputSchema:
+    """Write the manifest, and return its schema. The vocabularies and tables are in `folder` already."""
     workflow = graph.as_data()
     types = {table: {field.name: _type_name(field.type) for field in fields} for table, fields in columns.items()}
     identities = {key: fit.identity() for key, fit in fits.items()}
     names = [field.name for field in outputs]
-    digest = hashlib.sha256(json.dumps([workflow["nodes"], names, identities], sort_keys=True).encode())
-    schema = OutputSchema.of(outputs, rows, digest.hexdigest()[:16])
+    digest = hashlib.sha256(json.dumps([workflow["nodes"], names, identities, *ancestors], sort_keys=True).encode())
+    schema = OutputSchema.of(outputs, rows, Lineage(digest.hexdigest()[:16], ancestors))
     manifest = Manifest.model_validate(
         {
             "format_version": FORMAT_VERSION,
@@ -172,7 +173,7 @@ def save_fitted(
     )
     _require_files(manifest, folder)
     files.write_bytes(f"{folder}/{MANIFEST_FILE}", f"{manifest.model_dump_json(indent=2)}\n".encode(), sync=True)
-    return schema.workflow_id
+    return schema
 
 
 def save_profile(folder: str, profile: Profile) -> None:
@@ -200,35 +201,48 @@ def _load_manifest(folder: str) -> tuple[Manifest, str]:
     require_complete(folder := files.checked(folder))
     if (home := fitted_in(folder)) is None:
         raise EtlError(f"{folder}: is not a fitted workflow; `etl fit` and `etl run` write one")
-    path = f"{home}/{MANIFEST_FILE}"
-    try:
-        data = json.loads(files.read_bytes(path))
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise EtlError(f"{path}: has format version {version}, and this etl reads {FORMAT_VERSION}; upgrade etl")
-        manifest = Manifest.model_validate(data)
-    except ValueError as error:
-        raise _damaged(path, error) from None
+    manifest = parsed_manifest(files.read_bytes(path := f"{home}/{MANIFEST_FILE}"), path)
     _require_files(manifest, home)
     return manifest, home
 
 
-def copy_fitted(fitted: Fitted, output: Destination) -> None:
-    names = [fit.file for fit in fitted.manifest.statistics.values() if isinstance(fit, KeyFile)]
+def parsed_manifest(content: bytes, path: str) -> Manifest:
+    try:
+        data = json.loads(content)
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise EtlError(f"{path}: has format version {version}, and this etl reads {FORMAT_VERSION}; upgrade etl")
+        return Manifest.model_validate(data)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from None
 
+
+def copy_fitted(fitted: Fitted, output: Destination) -> None:
     def build(draft: Draft) -> None:
-        for name in [*names, PROFILE_FILE, MANIFEST_FILE]:
-            files.make_folder(f"{draft.folder}/{name}".rpartition("/")[0])
-            with files.writing(f"{draft.folder}/{name}", sync=True) as local:
-                files.download(f"{fitted.folder}/{name}", local)
+        copy_fitted_files(fitted, draft.folder)
 
     build_folder(output, {"workflow": fitted.manifest.output.workflow_id}, build, Progress(), [fitted.path])
 
 
+def copy_fitted_files(fitted: Fitted, target: str) -> None:
+    stored = key_files(fitted.manifest.statistics)
+    copy_files([*(each.file for each in stored), PROFILE_FILE, MANIFEST_FILE], fitted.folder, target)
+
+
+def key_files(fits: Mapping[str, Fit]) -> list[KeyFile]:
+    return [each for fit in fits.values() if isinstance(fit, KeyFile) for each in fit.with_others]
+
+
+def copy_files(names: Iterable[str], source: str, target: str) -> None:
+    for name in names:
+        files.make_folder(f"{target}/{name}".rpartition("/")[0])
+        with files.writing(f"{target}/{name}", sync=True) as local:
+            files.download(f"{source}/{name}", local)
+
+
 def _require_files(manifest: Manifest, folder: str) -> None:
-    for fit in manifest.statistics.values():
-        if isinstance(fit, KeyFile):
-            fit.entry(folder)
+    for each in key_files(manifest.statistics):
+        each.entry(folder)
 
 
 def load_schema(folder: str) -> OutputSchema:
@@ -248,7 +262,7 @@ def output_schemas(paths: Sequence[str]) -> dict[str, OutputSchema]:
     return {folder: load_schema(folder) for folder in sorted(folders) if files.exists(f"{folder}/{SCHEMA_FILE}")}
 
 
-def _damaged(path: str, error: ValueError) -> EtlError:
+def _damaged(path: str, error: Exception) -> EtlError:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         return EtlError(f"{path}: is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}")

@@ -17,6 +17,7 @@ from etlcli.io.output import OutputOptions
 from etlcli.io.schema import OutputSchema
 from etlcli.ops.base import Feature
 from etlcli.ops.registry import require_installed
+from etlcli.stats.vocabulary import Vocabulary
 from etlcli.store import files
 from etlcli.workflow.applying import Application, Choices
 from etlcli.workflow.fitted import WORKFLOW_FOLDER, FitFile, Fitted, load_schema, save_fitted, save_profile
@@ -76,41 +77,41 @@ def fit(
             if options:
                 options.check(learning.plan.outputs, output.path)
             learning.learn(options is not None, takeover)
-            outputs, fit_files = learning.plan.outputs, []
-            if learning.plan.depends_on_role:
-                seen = zip(sources.inputs[""].contents(), engine.dataset.rows_per_input, strict=True)
-                fit_files = [FitFile(fingerprint=fingerprint, rows=count) for fingerprint, count in seen]
+            outputs, rows_per_input = learning.plan.outputs, engine.dataset.rows_per_input
+            has_ids = any(isinstance(fit, Vocabulary) and fit.gives_ids for fit in learning.fits.values())
+            seen = sources.inputs[""].contents() if has_ids or learning.plan.depends_on_role else []
+            fit_files = [FitFile(fingerprint=x, rows=count) for x, count in zip(seen, rows_per_input, strict=False)]
             fields = [field for field, _ in outputs]
-            workflow_id = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
+            schema = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
             if options:
-                write_output(learning.for_transform(outputs), outputs, options, workflow_id)
+                write_output(learning.for_transform(outputs), outputs, options, schema.lineage)
             save_profile(folder, learning.profile())
             return engine
 
         job = {"workflow": graph.as_data(), "output flags": options and asdict(options)}
         read = [graph.document.name, *(takeover.paths if takeover else ())]
-        return _built(graph, output, job, sources, read, [], settings, runner, build)
+        return built(graph, output, job, sources, read, [], settings, runner, build)
 
 
 def transform(
     fitted: Fitted, rows: Rows, choices: Choices, output: Destination, settings: Settings, options: OutputOptions
 ) -> Result:
-    workflow_id = fitted.manifest.output.workflow_id
+    lineage = fitted.manifest.output.lineage
     with settings.runner() as runner:
         application = Application(fitted, rows, choices, settings.progress)
         options.check(application.outputs_of(application.first), output.path)
 
         def build(draft: Draft) -> Engine:
             passes, outputs = applied(application, fitted, settings, runner, draft)
-            write_output(passes, outputs, options, workflow_id)
+            write_output(passes, outputs, options, lineage)
             return passes.engine
 
         job = {
-            "workflow": [workflow_id, application.graph.as_data()],
+            "workflow": [lineage, application.graph.as_data()],
             "role": application.standing.role,
             "output flags": asdict(options),
         }
-        return _built(fitted.graph, output, job, application.sources, [], [fitted.path], settings, runner, build)
+        return built(fitted.graph, output, job, application.sources, [], [fitted.path], settings, runner, build)
 
 
 def applied(
@@ -131,7 +132,7 @@ def applied(
     return learning.for_transform(outputs), outputs
 
 
-def _built(
+def built(
     graph: Graph,
     output: Destination,
     job: Mapping[str, Any],

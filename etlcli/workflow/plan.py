@@ -11,7 +11,8 @@ from etlcli.errors import EtlError
 from etlcli.expr.analysis import global_groupings, input_names, key_names
 from etlcli.expr.nodes import Across, Expr, Grouping, Unfitted, walk
 from etlcli.fields import Tag
-from etlcli.ops.base import Feature
+from etlcli.ops.base import Feature, Group, Op
+from etlcli.validation import KeyPath
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Plan:
     requests: dict[str, Request]  # learnt or not
     targets: list[Expr]  # outputs so tagged, and what ops use as one
     depends_on_role: bool
+    steps: Sequence[tuple[KeyPath, Op, list[Group]]]  # each use of an op, with its result
     for_other_roles: Sequence[str] = ()  # statistics that their outputs wait for
 
     @property

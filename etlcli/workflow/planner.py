@@ -37,10 +37,12 @@ class Situation:
     shifts: tuple[int, ...] = (0,)  # from their numbers to their positions
 
 
-def make_plan(graph: Graph, columns: Columns, fits: Mapping[str, Fit], situation: Situation | None = None) -> Plan:
-    """With no `situation` it is the plan of a fit, which also sees to what the other roles will need."""
+def make_plan(
+    graph: Graph, columns: Columns, fits: Mapping[str, Fit], situation: Situation | None = None, is_fit: bool = False
+) -> Plan:
+    """With no `situation`, or `is_fit`, it is the plan of a fit, which also sees to what the other roles will need."""
     plan = _Planner(graph, columns, fits, situation or Situation()).plan()
-    if situation is not None or not plan.depends_on_role:
+    if not (situation is None or is_fit) or not plan.depends_on_role:
         return plan
     others: dict[str, Request] = {}
     for role in ("eval", "serve"):
@@ -72,6 +74,7 @@ class _Planner:
         self.requests: dict[str, Request] = {}
         self.targets: list[Expr] = []
         self.guards: list[tuple[KeyPath, Op, Callable[..., None]]] = []
+        self.steps: list[tuple[KeyPath, Op, list[Group]]] = []
         self.depends_on_role = False
         self.stems = {fit.stem for fit in fits.values() if isinstance(fit, KeyFile)}
         inputs = list(self.sources[""].columns.values())
@@ -92,7 +95,7 @@ class _Planner:
             except EtlError as error:
                 raise self.document.error(path, f"{type(op).__name__} {error}") from None
         nodes = {name: result.features for name, result in self._results.items()}
-        return Plan(nodes, outputs, self.requests, self.targets, self.depends_on_role)
+        return Plan(nodes, outputs, self.requests, self.targets, self.depends_on_role, self.steps)
 
     def _side_by_side(self, names: list[str], path: KeyPath) -> dict[str, Feature]:
         owners: dict[str, str] = {}
@@ -128,6 +131,7 @@ class _Planner:
                     groups = op.apply(groups, context) if groups else groups
                 except EtlError as error:
                     raise self.document.error((*path, "ops", i), f"{type(op).__name__} {error}") from None
+                self.steps.append(((*path, "ops", i), op, groups))
         result: dict[str, Feature] = {}
         for field, expr in (feature for group in groups for feature in group):
             if field.name in result and node.ops:  # A bare selection may have a column in several groups.

@@ -1,7 +1,7 @@
 """The CPU's loops. They release the GIL, and compile once to a cache on disk."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -206,6 +206,69 @@ def _find(
                 slots, seed, stored_words, stored_offsets, stored_data, words[i], offsets, data, i
             )
             found[i] = unknown if position < 0 else first + position
+
+
+def described(tables: Sequence[Table], firsts: Sequence[int]) -> Array:
+    """Their arrays' addresses and lengths, since passing a hundred arrays takes longer than a hundred lookups."""
+    arrays = ([(x.ctypes.data, len(x)) for x in (table.slots, *table.stored)] for table in tables)
+    return np.array([[*own, (x.seed, first)] for own, x, first in zip(arrays, tables, firsts, strict=True)], np.int64)
+
+
+@intrinsic
+def _array_at(typing_context: Any, address: Any, length: Any, like: Any) -> Any:
+    """Numba's `carray` needs reference counting."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(like)(context, builder)
+        size = context.get_constant(types.intp, like.dtype.bitwidth // 8)
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return like(address, length, like), generate
+
+
+def find_in_each(
+    found: Array, tables: Array, words: Array, offsets: Array, data: Array, valid: Array, unknown: int, missing: int
+) -> None:
+    """The keys are an equal run for each of the `described` tables. For strings, `words` is only room to work in."""
+    _find_in_each(found, np.empty(_BLOCK, np.int32), tables, words, offsets, data, valid, unknown, missing)
+
+
+@_kernel
+def _find_in_each(
+    found: Array,
+    misses: Array,
+    tables: Array,
+    words: Array,
+    offsets: Array,
+    data: Array,
+    valid: Array,
+    unknown: int,
+    missing: int,
+) -> None:
+    count = len(found) // len(tables)
+    for number in range(len(tables)):
+        table, start, end = tables[number], number * count, (number + 1) * count
+        seed, own_words, own_offsets = table[4, 0], words[start:end], offsets[start : end + 1]
+        if len(offsets):
+            pack_strings(own_words, own_offsets, data, seed)
+        _find(
+            found[start:end],
+            misses,
+            _array_at(table[0, 0], table[0, 1], found),
+            seed,
+            _array_at(table[1, 0], table[1, 1], words),
+            _array_at(table[2, 0], table[2, 1], words),
+            _array_at(table[3, 0], table[3, 1], data),
+            own_words,
+            own_offsets,
+            data,
+            valid[start:end],
+            table[4, 1],
+            unknown,
+            missing,
+        )
 
 
 def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Array, weights: Array) -> Array:

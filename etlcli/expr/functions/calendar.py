@@ -1,6 +1,7 @@
 """The Gregorian calendar, over days since 1970."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numba import int64, uint64
@@ -16,7 +17,7 @@ FORMAT_CODES = "YymdHMSf"
 
 
 @register_jitable
-def _date(days: int) -> tuple[int, int, int]:
+def date_of(days: Any) -> tuple[Any, Any, Any]:
     # Years that start in March put the leap day last, and 400 of them have 146,097 days.
     era, day = divmod(days + 719_468, 146_097)
     year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
@@ -26,7 +27,7 @@ def _date(days: int) -> tuple[int, int, int]:
 
 
 @register_jitable
-def _days(year: int, month: int, day: int) -> int:
+def days_of(year: int, month: int, day: int) -> int:
     """A month past December runs on into later years."""
     year, month = divmod(12 * year + month - 3, 12)
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719_469
@@ -43,8 +44,8 @@ def part(backend: Backend, days: Column, name: str) -> Column:
 
 @register_jitable
 def _part(i: int, parts: Array, days: Array, which: int) -> None:
-    year, month, day = _date(days[i])
-    parts[i] = year if which == 0 else month if which == 1 else day if which == 2 else days[i] - _days(year, 1, 0)
+    year, month, day = date_of(days[i])
+    parts[i] = year if which == 0 else month if which == 1 else day if which == 2 else days[i] - days_of(year, 1, 0)
 
 
 def months_later(backend: Backend, days: Column, months: Column) -> Column:
@@ -56,8 +57,8 @@ def months_later(backend: Backend, days: Column, months: Column) -> Column:
 
 @register_jitable
 def _months_later(i: int, later: Array, days: Array, months: Array) -> None:
-    year, month, day = _date(days[i])
-    later[i] = min(_days(year, month + months[i], day), _days(year, month + months[i] + 1, 0))
+    year, month, day = date_of(days[i])
+    later[i] = min(days_of(year, month + months[i], day), days_of(year, month + months[i] + 1, 0))
 
 
 @takes_codes
@@ -92,7 +93,7 @@ def _parse(i: int, times: Array, valid: Array, offsets: Array, data: Array, layo
         month, day = number if code == 109 else month, number if code == 100 else day  # m, d
         hour, minute = number if code == 72 else hour, number if code == 77 else minute  # H, M
         second, micro = number if code == 83 else second, number if code == 102 else micro  # S, f
-    days = _days(year, month, day)
-    is_date = 1 <= month <= 12 and day >= 1 and days < _days(year, month + 1, 1)
+    days = days_of(year, month, day)
+    is_date = 1 <= month <= 12 and day >= 1 and days < days_of(year, month + 1, 1)
     valid[i] = at == end and is_date and hour < 24 and minute < 60 and second < 60
     times[i] = (((days * 24 + hour) * 60 + minute) * 60 + second) * 1_000_000 + micro

@@ -1,0 +1,1 @@
+"""The expressions as an ONNX graph."""

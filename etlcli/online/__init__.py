@@ -1,0 +1,1 @@
+"""A fitted workflow for single requests: the same expressions and evaluator, with none of the engine."""

@@ -1,0 +1,1 @@
+"""A fitted workflow over HTTP, and as the tensors that Triton exchanges."""
