@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
@@ -58,6 +60,12 @@ class Field:
     @property
     def element(self) -> pa.DataType:
         return dtypes.element(self.type)
+
+    @cached_property
+    def storage(self) -> np.dtype | None:
+        """The array type of its values, if they have a fixed width."""
+        is_fixed = dtypes.is_computable(self.type) and not dtypes.is_text(self.element)
+        return dtypes.storage(self.element) if is_fixed else None
 
     @property
     def is_list(self) -> bool:

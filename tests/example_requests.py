@@ -1,13 +1,12 @@
 """For each example: its fit, raw rows with missing and unseen values among them, and what a batch job makes of those."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-
-from etlcli import Workflow
 
 RAW_FILES = {
     "criteo": "criteo/day_1.tsv",
@@ -51,6 +50,6 @@ def prepared(name, etl):
     pq.write_table(table, "request.parquet")
     etl(f"transform out/{name}/train request.parquet --as serve -o batch")
     fitted = Path(f"out/{name}/train").absolute()
-    targets = {column.name for column in Workflow.load(fitted).schema.columns if "target" in column.tags}
+    targets = {x["name"] for x in json.loads((fitted / "_schema.json").read_text())["columns"] if "target" in x["tags"]}
     expected = pq.read_table("batch")
     return fitted, table, expected.select([name for name in expected.column_names if name not in targets])

@@ -145,6 +145,6 @@ def running(command, port, log, **options):
             process.terminate()
 
 
-def served(fitted, *flags):
-    command = [sys.executable, "-m", "etlcli", "serve", fitted, "--port", port := free_port(), *flags]
+def served(fitted, *flags, program=(sys.executable, "-m", "etlcli")):
+    command = [*program, "serve", fitted, "--port", port := free_port(), *flags]
     return running(command, port, fitted.with_name(f"serve-{port}.log"))

@@ -37,7 +37,7 @@ class Lists:
     valid: Array | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # It is never changed, but a frozen one takes three times as long to make.
 class Column:
     """Values, or the elements of lists end to end. Where `valid` is false, the value is arbitrary."""
 
@@ -47,7 +47,7 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.values, Strings | Coded)
+        return isinstance(self.values, (Strings, Coded))
 
     @property
     def array(self) -> Array:

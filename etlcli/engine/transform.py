@@ -7,10 +7,8 @@ from functools import partial
 from itertools import accumulate, count
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from etlcli import dtypes
 from etlcli.backends.column import Batch, Column
 from etlcli.engine import shuffle
 from etlcli.engine.batching import growth
@@ -23,7 +21,6 @@ from etlcli.errors import EtlError
 from etlcli.expr.analysis import input_names, rows_of
 from etlcli.expr.evaluate import Evaluation
 from etlcli.expr.nodes import Input, Rows, SourceRows
-from etlcli.fields import Field
 from etlcli.io.formats.base import MatrixFormat, StreamedFormat
 from etlcli.io.matrix_sink import MatrixSink
 from etlcli.io.output import OutputOptions, Part, Sink
@@ -60,7 +57,7 @@ def output_column(evaluation: Evaluation, feature: Feature) -> Column:
     field, expr = feature
     if isinstance(expr, Input):  # Untouched, so even a NaN stays a NaN.
         return evaluation.batch.columns[expr.name]
-    return _narrowed(evaluation.column(expr), field)
+    return evaluation.column(expr, field.storage)
 
 
 @dataclass(frozen=True)
@@ -242,10 +239,3 @@ def _write_rows(
             advance(len(batch))
 
     return sink.write(parts, batches())
-
-
-def _narrowed(column: Column, field: Field) -> Column:
-    if not isinstance(column, Column) or column.is_text:
-        return column
-    with np.errstate(all="ignore"):  # Values under a null are arbitrary.
-        return replace(column, values=column.array.astype(dtypes.storage(field.element), copy=False))

@@ -75,9 +75,13 @@ class Evaluation:
         self._indices: dict[Picked, Array | None] = {}
         self._segments: dict[Grouping, Segments] = {}
 
-    def column(self, node: Expr) -> Column:
-        with np.errstate(all="ignore"):  # Values under a null are arbitrary, and `Check` guards the others.
-            return self._column(node)
+    @np.errstate(all="ignore")  # Values under a null are arbitrary, and `Check` guards the others.
+    def column(self, node: Expr, stored: np.dtype | None = None) -> Column:
+        """`stored` is the type to narrow any numbers to."""
+        x = self._column(node)
+        if stored is None or not isinstance(x, Column) or x.is_text or x.array.dtype == stored:
+            return x
+        return Column(x.array.astype(stored), x.valid, x.lists)
 
     def count(self, rows: Rows) -> int:
         if rows in self._known:
@@ -101,16 +105,16 @@ class Evaluation:
     def _compute(self, node: Expr) -> Column:
         backend = self.backend
         match node:
-            case Input(name):
-                return nan_as_missing(backend, self.batch.columns[name])
             case Call():
                 return self._call(node)
-            case Cast(operand, dtype):
-                x = self._column(operand)
-                return Column(x.array.astype(dtype, copy=False), x.valid, x.lists)
-            case Coalesce(operand, filler):
-                x = self._column(operand)
-                return complete(x.values if x.valid is None else self._filled(x, filler), x)
+            case Input():
+                return nan_as_missing(backend, self.batch.columns[node.name])
+            case Cast():
+                x = self._column(node.operand)
+                return Column(x.array.astype(node.dtype, copy=False), x.valid, x.lists)
+            case Coalesce():
+                x = self._column(node.operand)
+                return complete(x.values if x.valid is None else self._filled(x, node.filler), x)
             case IsMissing(operand):
                 x = self._column(operand)
                 return complete(self._xp.zeros(len(x.values), bool) if x.valid is None else ~x.valid, x)
@@ -144,11 +148,19 @@ class Evaluation:
         raise TypeError(f"cannot evaluate {type(node).__name__}")
 
     def _call(self, node: Call) -> Column:
-        arguments = self._evaluated(node.arguments)
-        given = [item for item in arguments if isinstance(item, Column)]
+        """One plain loop, since on a few rows this costs more than the arithmetic."""
+        arguments, valid, lists = [], None, None
+        for item in node.arguments:
+            if isinstance(item, Expr):
+                x = self._column(item)
+                arguments.append(x.values)
+                lists = lists or x.lists
+                if x.valid is not None:
+                    valid = x.valid if valid is None else valid & x.valid
+            else:
+                arguments.append(item)
         function = self.backend.log1p if node.function == "log1p" else getattr(self._xp, node.function)
-        values = function(*(item.values if isinstance(item, Column) else item for item in arguments))
-        return Column(values, columns.all_of(*(column.valid for column in given)), given[0].lists)
+        return Column(function(*arguments), valid, lists)
 
     def _evaluated(self, arguments: Sequence[Any]) -> list[Any]:
         return [self._column(item) if isinstance(item, Expr) else item for item in arguments]
@@ -209,7 +221,7 @@ class Evaluation:
     def _check(self, node: Check) -> None:
         condition = self._column(node.condition)
         passed = condition.array if condition.valid is None else ~condition.valid | condition.array
-        if passed.all():
+        if self._xp.count_nonzero(passed) == len(passed):  # A third of the time of `all`, on a few rows.
             return
         if node.excused is not None:
             excused = self._column(node.excused)

@@ -3,9 +3,10 @@
 import datetime
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -66,12 +67,14 @@ class Coercion:
     def described(self) -> str:
         return f"a list of {self.spelling}" if pa.types.is_list(self.type) else self.spelling
 
-    def column(self, values: Sequence[Any]) -> Column:
+    @cached_property
+    def column(self) -> Callable[[Sequence[Any]], Column]:
+        """Reads values. It is chosen once, as asking Arrow about a type takes as long as reading a row."""
         if pa.types.is_null(self.type):
-            return self._untyped(values)
+            return self._untyped
         if not dtypes.is_computable(self.type):  # It is only passed through, in the type that these values showed.
-            return pa.array(values, self.type)
-        return self._lists(values) if pa.types.is_list(self.type) else self._plain(values, self.type)
+            return partial(pa.array, type=self.type)
+        return self._lists if pa.types.is_list(self.type) else partial(self._plain, dtype=self.type)
 
     def _untyped(self, values: Sequence[Any]) -> Column:
         """The fit saw no value of it, it came from an import, or no op takes its type."""
@@ -171,10 +174,9 @@ class Coercion:
 
 def _as_they_are(values: Sequence[Any], dtype: pa.DataType) -> Column | None:
     """The usual case, with no Python for each value. It raises on a value of another kind."""
-    valid = None
     if code := _CODES.get(dtype):
-        if None in values:
-            valid, values = _present(values), [0 if value is None else value for value in values]
+        if (valid := _present(values)) is not None:
+            values = [0 if value is None else value for value in values]
         numbers = np.frombuffer(array(code, values), code)
         if dtype.bit_width == 32:
             if np.abs(numbers).max(initial=0) > np.finfo(np.float32).max:
@@ -183,8 +185,8 @@ def _as_they_are(values: Sequence[Any], dtype: pa.DataType) -> Column | None:
         return Column(numbers, valid)
     if not pa.types.is_string(dtype):
         return None
-    if None in values:
-        valid, values = _present(values), ["" if value is None else value for value in values]
+    if (valid := _present(values)) is not None:
+        values = ["" if value is None else value for value in values]
     text = "".join(values)
     return _strings(values, valid, text.encode()) if text.isascii() else _strings([x.encode() for x in values], valid)
 

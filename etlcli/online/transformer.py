@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +84,8 @@ class Transformer:
         as_fitted = fitted.plan(self._graph, _SERVING)
         self.fields = [field for field, _ in _features(as_fitted)]
         self._names, roots = [field.name for field in self.fields], [x for _, x in _features(as_fitted)]
+        self._blank_row = dict.fromkeys(self._names)
+        self._plain = {x.type for x in self.fields if dtypes.is_number(x.type) or pa.types.is_boolean(x.type)}
         self.keeps_rows = isinstance(rows_of(roots[0]), SourceRows)
         self.is_row_wise = self.keeps_rows and not global_groupings(roots) and not uses_position(roots)
         self.tables.load(roots)
@@ -128,23 +132,27 @@ class Transformer:
     def rows(self, rows: Sequence[Mapping[str, Any]], watcher: Watcher | None = None) -> list[dict[str, Any]]:
         def read(names: tuple[str, ...], coerce: Coercion) -> Column:
             try:
-                values = [row[name] for name in names for row in rows]
+                if len(rows) == 1 or len(names) == 1:
+                    values = [row[name] for row in rows for name in names]
+                else:  # Each row is fetched from memory once.
+                    values = list(chain.from_iterable(zip(*map(itemgetter(*names), rows), strict=True)))
             except (LookupError, TypeError):
                 values = [value for name in names for value in coercion.from_rows(rows, name)]
             return coerce.column(values)
 
         if not isinstance(rows, list | tuple):
             raise EtlError(f"the rows must be a list of objects, not {type(rows).__name__}")
-        results, named = self.run(read, len(rows), watcher), dict[str, Any]()
-        for names, field, column in results:
-            if type(column) is Column and column.valid is None and column.lists is None and _is_plain(field.type):
-                listed = column.array.reshape(len(names), -1).tolist() if len(column.array) else [[]] * len(names)
-                named.update(zip(names, listed, strict=True))
+        answers: list[dict[str, Any]] = []
+        for names, field, column in self.run(read, len(rows), watcher):
+            if type(column) is Column and column.valid is None and column.lists is None and field.type in self._plain:
+                by_row = column.array.reshape(len(names), -1).T.tolist() if len(column.array) else []
             else:
                 each = Run(names, field, column).each()
-                named.update((name, self._backend.to_arrow(x, field.type).to_pylist()) for name, x in each)
-        names = self._names
-        return [dict(zip(names, row, strict=True)) for row in zip(*map(named.__getitem__, names), strict=True)]
+                by_row = list(zip(*(self._backend.to_arrow(x, field.type).to_pylist() for _, x in each), strict=True))
+            answers = answers or [self._blank_row.copy() for _ in by_row]  # It has the order, and needs no growing.
+            for answer, values in zip(answers, by_row, strict=True):
+                answer.update(zip(names, values, strict=True))
+        return answers
 
     def columns(self, given: Mapping[str, Any], watcher: Watcher | None = None) -> dict[str, tuple[Field, Column]]:
         """From arrays or lists, each with a value or a list for every row."""
@@ -162,7 +170,7 @@ class Transformer:
 
         def read(names: tuple[str, ...], coerce: Coercion) -> Column:
             direct = [coercion.from_array(given[name], coerce.type) for name in names]
-            if None not in direct:
+            if all(direct):
                 return columns.concatenate(self._backend, [column for column in direct if column])
             return coerce.column([value for name in names for value in coercion.as_list(given[name])])
 
@@ -248,7 +256,3 @@ def _widened(field: Field, declared: str | None) -> Field:
 
 def _example(dtype: pa.DataType) -> Any:
     return [_example(dtype.value_type)] if pa.types.is_list(dtype) else None if pa.types.is_null(dtype) else 1
-
-
-def _is_plain(dtype: pa.DataType) -> bool:
-    return dtypes.is_number(dtype) or pa.types.is_boolean(dtype)

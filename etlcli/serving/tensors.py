@@ -45,7 +45,7 @@ def dtype_of(field: Field) -> np.dtype:
     """Times are ticks since 1970."""
     if not dtypes.is_computable(field.type):
         raise EtlError(f"a tensor cannot hold this column: {field.described()}")
-    return np.dtype(object) if dtypes.is_text(field.element) else dtypes.storage(field.element)
+    return np.dtype(object) if field.storage is None else field.storage
 
 
 def input_specs(fields: Sequence[Field]) -> list[Spec]:
