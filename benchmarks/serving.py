@@ -178,7 +178,13 @@ def opening(options, folder):
     measure([*ETL, "fit", folder / "w.yaml", data, "-o", (fitted := folder / "fitted")])
     shutil.rmtree(data)
     script = f"from etlcli import Workflow; assert Workflow.load({str(fitted)!r}).transform_rows([{{'key': 0}}])[0]['key'] > 2"
-    first, *later = (measure([sys.executable, "-c", script]).seconds for _ in range(4))
+
+    def first_answer():
+        start = time.time()
+        printed = measure([sys.executable, "-c", f"{script}; import time; print(f'at={{time.time()}}')"]).printed
+        return float(re.search(r"at=(.*)", printed)[1]) - start
+
+    first, *later = (first_answer() for _ in range(4))
     print(
         f"{count:,} keys: the first answer comes after {min(later):.2f} s, or {first:.1f} s if the index is yet to be built"
     )

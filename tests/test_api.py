@@ -286,7 +286,12 @@ def test_notebooks_and_drawings_keep_names_as_text(one_job):
 def test_the_manuals_python_runs(tmp_path):
     script = tmp_path / "manual.py"
     script.write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL))
+        "\n".join(
+            re.findall(
+                r"(?s)```python\n(.*?)```",
+                "".join((ROOT / "docs" / x).read_text() for x in ("python.md", "serving.md")),
+            )
+        )
     )
     (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)

@@ -3,6 +3,7 @@ import pickle
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -254,3 +255,9 @@ def test_an_altered_vocabulary_never_enters_the_cache(cpu, monkeypatch, tmp_path
     with pytest.raises(EtlError, match="was changed"):
         Workflow.load(fitted).transform_rows([{"x": 1}])
     assert not list(cache.rglob("*.npy"))
+
+
+def test_a_request_needs_no_dask(cpu):
+    fitted = cpu.fit(one_node("Categorify"), {"x": ["a"]})
+    script = f"import sys, etlcli; print(etlcli.Workflow.load({str(fitted)!r}).transform_rows([{{'x': 'a'}}]), 'dask' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[{'x': 3}] False\n"

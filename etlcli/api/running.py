@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-from dask.utils import parse_bytes
 from pydantic import TypeAdapter, ValidationError
 
 from etlcli.engine.settings import Settings
@@ -65,6 +64,8 @@ def _checked(given: Any, kind: Any) -> dict[str, Any]:
 
 
 def settings_of(how: How) -> Settings:
+    from dask.utils import parse_bytes  # Serving needs no Dask.
+
     given = _checked(how, How)
     try:
         given |= {name: parse_bytes(size) for name, size in given.items() if name.endswith("memory_limit")}

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from dask.system import CPU_COUNT
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -12,6 +11,8 @@ _CGROUP_VERSIONS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory
 
 
 def cores() -> int:
+    from dask.system import CPU_COUNT  # Serving needs no Dask.
+
     return CPU_COUNT
 
 

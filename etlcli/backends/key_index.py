@@ -30,12 +30,12 @@ class KeyIndex:
         self.size = 0
 
     @classmethod
-    def of(cls, backend: Backend, distinct: Array | Strings) -> "KeyIndex":
+    def of(cls, backend: Backend, distinct: Array | Strings, sparse_to: int = 1 << 16) -> "KeyIndex":
         """An index for finding only, in which `distinct[i]` has position i."""
         index = cls(backend, None if isinstance(distinct, Strings) else distinct.dtype)
         index._stored, index.size = index._to_keys(distinct), len(distinct)
         # Collisions cost mispredicted branches, so a table that fits in cache anyway is kept sparse.
-        index._reserve_slots(max(index.size, min(4 * index.size, 1 << 16)))
+        index._reserve_slots(max(index.size, min(4 * index.size, sparse_to)))
         return index
 
     def as_arrays(self) -> dict[str, Array]:

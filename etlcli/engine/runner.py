@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
-
-import dask.threaded
-from dask.task_spec import List, Task, TaskRef
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from etlcli.backends import Device, load_backend
 from etlcli.progress import Counter, Progress
 from etlcli.store.journal import Journal, Note
 
+if TYPE_CHECKING:  # Dask loads with the first task, as serving has none.
+    from dask.task_spec import Task, TaskRef
+
 _T = TypeVar("_T")
 
-Graph = Mapping[tuple[str, int], Task]
+Graph = Mapping[tuple[str, int], "Task"]
 
 
 class Stage:
@@ -31,15 +31,17 @@ class Stage:
         self._name, self._device, self._run = name, device, run
         self._graph: dict[tuple[str, int], Task] = {}
 
-    def add(self, function: Callable[..., Any], after: Sequence[TaskRef] | None = None) -> TaskRef:
+    def add(self, function: Callable[..., Any], after: "Sequence[TaskRef] | None" = None) -> "TaskRef":
         """With `after`, the function is called with the list of those tasks' results."""
+        from dask.task_spec import List, Task, TaskRef
+
         key = (self._name, len(self._graph))
         self._graph[key] = Task(
             key, partial(_on_device, self._device, function), *([] if after is None else [List(*after)])
         )
         return TaskRef(key)
 
-    def add_once(self, journal: Journal, name: Sequence[object], rows: float, function: Callable[[], Any]) -> TaskRef:
+    def add_once(self, journal: Journal, name: Sequence[object], rows: float, function: Callable[[], Any]) -> "TaskRef":
         """A task with a JSON result, which a resumed run takes from the journal."""
         note = journal.note(*name)
         if (earlier := journal.result(note)) is None:
@@ -47,7 +49,7 @@ class Stage:
         self.skip(rows)
         return self.add(partial(_identity, earlier))
 
-    def compute(self, wanted: Sequence[TaskRef]) -> list[Any]:
+    def compute(self, wanted: "Sequence[TaskRef]") -> list[Any]:
         return list(self._run(self._graph, [task.key for task in wanted])) if wanted else []
 
 
@@ -87,6 +89,8 @@ class Runner:
 
     @contextmanager
     def stage(self, name: str, rows: int | None, threads: int, device: Device | None = None) -> Iterator[Stage]:
+        import dask.threaded
+
         stopped = threading.Event()
 
         def run(graph: Graph, keys: list[Any]) -> Any:

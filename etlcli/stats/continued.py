@@ -69,7 +69,8 @@ class Continued(Counts):
     def _match(self, workspace: Workspace, part: Counted, gains: KeyWriter, candidates: Counter | None) -> None:
         """The counts of the keys that have an id are spilled by their places, and the others become candidates."""
         backend, xp, (values, counts), at = workspace.backend, workspace.backend.xp, part, 0
-        index, is_new = KeyIndex.of(backend, values), xp.ones(len(counts), bool)
+        # Most old keys are absent, and a sparse table tells so from one slot.
+        index, is_new = KeyIndex.of(backend, values, sparse_to=1 << 21), xp.ones(len(counts), bool)
         for [old] in self._blocks(workspace, self.earlier, counts=False) if len(counts) else ():
             found = index.find(Column(old), 0, -1, -1)
             places = xp.flatnonzero(found >= 0)

@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import call
 from tritonclient import grpc, http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 sys.path.append(str(Path(__file__).parents[1]))
 
 from example_requests import RAW_FILES, prepared
-from ways import as_table, as_tensors, free_port, running, served
+from ways import as_table, as_tensors, eventually, free_port, running, served
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 HOME = PACKAGES / "pytriton/tritonserver"
@@ -28,7 +28,8 @@ HOME = PACKAGES / "pytriton/tritonserver"
 @pytest.fixture(autouse=True)
 def _programs(monkeypatch):
     """`etl` has NumPy 2 and fits the workflows. The environment of this test is the backend's."""
-    shutil.copy(HOME / "python_backend_stubs/3.11/triton_python_backend_stub", HOME / "backends/python")
+    if not (stub := HOME / "backends/python/triton_python_backend_stub").exists():
+        shutil.copy(HOME / "python_backend_stubs/3.11" / stub.name, stub)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
@@ -81,16 +82,16 @@ def test_requests_are_batched_and_a_bad_one_fails_alone(etl):
     etl("run w.yaml rows.parquet -o fitted")
     etl("export triton fitted -o repository")
     expected, bad = pq.read_table("fitted"), table[:1].set_column(0, "n", [[-5]])
-    with triton("repository") as server:
-        client = http.InferenceServerClient(f"127.0.0.1:{server.port}", concurrency=32)
-        requests = [inputs_for(client, bad if i == 150 else table[i : i + 1]) for i in range(300)]
-        for i, pending in enumerate([client.async_infer("etl", request) for request in requests]):
-            if i == 150:
-                with pytest.raises(InferenceServerException, match=r'400.*"n"'):
-                    pending.get_result()
-            else:
-                assert rows_in(pending.get_result(), expected.schema) == expected[i : i + 1].to_pylist()
-        assert client.get_inference_statistics("etl")["model_stats"][0]["execution_count"] < 299
+    with triton("repository", port := free_port()):
+        client, answers = grpc.InferenceServerClient(f"127.0.0.1:{port}"), {}
+        requests = [inputs_for(client, bad if i == 150 else table[i : i + 1], grpc) for i in range(300)]
+        for i, request in enumerate(requests):
+            client.async_infer("etl", request, lambda result, error, i=i: answers.update({i: result or error}))
+        eventually(lambda: len(answers) == 300)
+        assert re.search(r'INVALID_ARGUMENT.*"n"', str(answers.pop(150)))
+        for i, answer in answers.items():
+            assert rows_in(answer, expected.schema) == expected[i : i + 1].to_pylist()
+        assert client.get_inference_statistics("etl").model_stats[0].execution_count < 200
 
 
 def test_the_daily_and_ensemble_examples(etl):
