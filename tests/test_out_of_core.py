@@ -1,5 +1,6 @@
 """Vocabularies larger than memory."""
 
+import json
 import weakref
 from contextlib import nullcontext
 
@@ -57,9 +58,10 @@ def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows,
     assert (out["x"], out.sizes) == (oracle.categorify(new, ids), [3 + len(ids)])
     stored = pq.read_table(fitted / out.columns["x"]["vocabulary"]).to_pydict()
     assert list(zip(stored["value"], stored["id"], strict=True)) == list(ids.items())
-    assert (fitted / "manifest.json").read_text() == (
-        job.fit(one_node(f"Categorify: {limits}"), seen) / "manifest.json"
-    ).read_text()
+    folders = fitted, job.fit(one_node(f"Categorify: {limits}"), seen)
+    spilt, whole = (json.loads((folder / "manifest.json").read_text()) for folder in folders)
+    assert [x["rows"] for x in spilt.pop("fit_files") + whole.pop("fit_files")] == [20_000, 10_000, 30_000]
+    assert spilt == whole
 
 
 def test_all_distinct_keys_in_shards_that_are_still_too_large(one_job, monkeypatch):
