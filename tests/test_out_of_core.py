@@ -61,6 +61,10 @@ def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows,
     folders = fitted, job.fit(one_node(f"Categorify: {limits}"), seen)
     spilt, whole = (json.loads((folder / "manifest.json").read_text()) for folder in folders)
     assert [x["rows"] for x in spilt.pop("fit_files") + whole.pop("fit_files")] == [20_000, 10_000, 30_000]
+    if "freq_threshold" in limits:  # The keys that it leaves out are stored in no order.
+        for folder, manifest in zip(folders, (spilt, whole), strict=True):
+            rare = pq.read_table(folder / manifest["statistics"]["n/0/x"].pop("rare")["file"])
+            assert sorted(rare["value"].to_pylist()) == sorted(oracle.vocabulary(seen).keys() - ids.keys())
     assert spilt == whole
 
 
