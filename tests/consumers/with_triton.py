@@ -117,3 +117,50 @@ def test_the_daily_and_ensemble_examples(etl):
     [ids], weights = pq.read_table("row").to_pylist(), np.load("out/daily/tuesday.npz")
     logit = weights["userId"][ids["userId"]] + weights["movieId"][ids["movieId"]]
     assert min(ids.values()) > 2 and by_http == by_triton == round(1 / (1 + np.exp(-logit)), 4)
+
+
+ECHO = """
+import triton_python_backend_utils as triton
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [
+            triton.InferenceResponse([triton.Tensor("got_" + x.name(), x.as_numpy()) for x in request.inputs()])
+            for request in requests
+        ]
+"""
+
+
+def model(batch, **inputs):
+    """It gives its inputs back."""
+    Path("model/1").mkdir(parents=True, exist_ok=True)
+    Path("model/1/model.py").write_text(ECHO)
+    lines = [
+        f'{side} {{name: "{prefix}{name}" data_type: TYPE_{kind} dims: {dims}}}'
+        for side, prefix in (("input", ""), ("output", "got_"))
+        for name, (kind, dims) in inputs.items()
+    ]
+    Path("model/config.pbtxt").write_text("\n".join([f'backend: "python" max_batch_size: {batch}', *lines]))
+
+
+@pytest.mark.parametrize("batch", [0, 8])
+def test_an_ensemble_gives_a_model_its_shapes_and_types(etl, batch):
+    table = pa.table({"k": ["a", None, "a"], "x": [1.5, 2, 3], "y": [4, 5, 6.5], "tags": [[7, 8], [], [8]]})
+    pq.write_table(table, "rows.parquet")
+    Path("w.yaml").write_text(
+        "nodes: {i: {columns: [k, tags], ops: [Categorify]}, d: {columns: [x, y], tags: [continuous]}}\noutput: [i, d]"
+    )
+    etl("run w.yaml rows.parquet -o fitted")
+    rows = [] if batch else [-1]
+    model(batch, k=("INT64", [1] if batch else [-1]), dense=("FP32", [*rows, 2]), tags=("INT32", [*rows, -1]))
+    etl("export triton fitted --model model -o repository")
+    with triton("repository") as server:
+        client = http.InferenceServerClient(f"127.0.0.1:{server.port}")
+        result = client.infer("ensemble", inputs_for(client, table))
+    assert result.as_numpy("got_k").tolist() == ([[3], [1], [3]] if batch else [3, 1, 3])
+    assert result.as_numpy("got_dense").tolist() == [[1.5, 4], [2, 5], [3, 6.5]]
+    assert result.as_numpy("got_tags").tolist() == [[4, 3], [0, 0], [3, 0]]
+    for inputs, cause in (({"kk": ("INT64", [1])}, 'takes "kk"'), ({"dense": ("FP32", [3])}, "takes 3 values a row")):
+        model(8, **inputs)
+        with pytest.raises(AssertionError, match=cause):
+            etl("export triton fitted --model model -o refused")
