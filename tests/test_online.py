@@ -261,3 +261,25 @@ def test_a_request_needs_no_dask(cpu):
     fitted = cpu.fit(one_node("Categorify"), {"x": ["a"]})
     script = f"import sys, etlcli; print(etlcli.Workflow.load({str(fitted)!r}).transform_rows([{{'x': 'a'}}]), 'dask' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[{'x': 3}] False\n"
+
+
+def test_what_the_files_read_as_missing_is_missing_in_every_way(cpu):
+    text = "s,digits,n,x,other\na,07,1,0.5,1\n,-1,-1,-99.9,1\n?,,,,1\n"
+    marks = {"s": ["?"], "digits": ["-1"], "n": ["-1", "none"], "x": ["-99.9"]}
+    fitted = cpu.fit(one_node("Categorify", null_values=marks, types={"x": "float32"}), cpu.text(text))
+    request = {"s": ["a", "", "?"], "digits": ["07", "-1", ""], "n": [1, -1, -1], "x": [0.5, -99.9, -99.9]}
+    table, ids = pa.table(request | {"other": [1] * 3}), {name: [3, 1, 1] for name in request} | {"other": [3] * 3}
+    workflow = Workflow.load(fitted)
+    assert cpu.transform(fitted, cpu.text(text)).table.to_pydict() == ids
+    assert workflow.transform_rows(table.to_pylist()) == pa.table(ids).to_pylist()
+    arrays = {name: table[name].to_numpy() for name in ids} | {"x": np.float32(request["x"])}
+    assert {name: x.tolist() for name, x in workflow.transform_arrays(arrays).items()} == ids
+    [odd] = workflow.transform_rows([{"s": b"", "digits": -1, "n": "none", "x": "-99.90", "other": -1}])
+    assert odd == {"s": 1, "digits": 1, "n": 1, "x": 2, "other": 2}
+    etl("export", "onnx", fitted, "-o", graph := cpu.path())
+    assert by_onnx(graph, table, pa.table(ids).schema).to_pydict() == ids
+
+
+def test_a_request_keeps_the_text_that_parquet_kept(cpu):
+    workflow = Workflow.load(cpu.fit(one_node("Categorify", null_values=["?"]), {"x": ["", "?"]}))
+    assert workflow.transform_rows([{"x": ""}, {"x": "?"}]) == [{"x": 3}, {"x": 4}]

@@ -4,6 +4,7 @@ import datetime
 import math
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
+from etlcli.backends import columns
 from etlcli.backends.arrow import to_arrow
 from etlcli.backends.column import Array, Column, Lists, Strings
 from etlcli.errors import EtlError
@@ -47,13 +49,9 @@ class Coercion:
 
     @classmethod
     def for_fields(
-        cls, types: Mapping[str, pa.DataType], keys: set[str], options: InputOptions
+        cls, types: Mapping[str, pa.DataType], keys: set[str], options: InputOptions, marks: Mapping[str, list[str]]
     ) -> dict[str, "Coercion"]:
-        names, nulls = list(types), options.null_values
-        declared = by_column(options.types, names, "types", strict=False)
-        marks = (
-            by_column(nulls, names, "null_values", False) if isinstance(nulls, dict) else dict.fromkeys(names, nulls)
-        )
+        declared = by_column(options.types, names := list(types), "types", strict=False)
 
         def spelling(name: str) -> str:
             return (
@@ -66,6 +64,25 @@ class Coercion:
     @property
     def described(self) -> str:
         return f"a list of {self.spelling}" if pa.types.is_list(self.type) else self.spelling
+
+    @cached_property
+    def marked(self) -> list[Any]:
+        """The `null_values` as values of the type, since a request may give -1 where a file had "-1"."""
+        if dtypes.is_text(dtype := dtypes.element(self.type)):
+            return sorted(self.null_values)
+        numbers = []
+        for mark in sorted(self.null_values - {""}) if dtypes.is_number(dtype) or dtypes.is_time(dtype) else ():
+            with suppress(Unreadable, Widen):
+                numbers += [x for x in self._parsed([mark], [0], dtype) if x is not None]
+        return numbers
+
+    def unmarked(self, numbers: Column, spared: Sequence[int] = ()) -> Column:
+        """Those at the `spared` places came as text, which only the same text matches."""
+        if not self.marked:
+            return numbers
+        kept = ~np.isin(numbers.array, np.array(self.marked, numbers.array.dtype))
+        kept[list(spared)] = True
+        return Column(numbers.values, columns.all_of(numbers.valid, kept))
 
     @cached_property
     def column(self) -> Callable[[Sequence[Any]], Column]:
@@ -101,8 +118,8 @@ class Coercion:
 
     def _plain(self, values: Sequence[Any], dtype: pa.DataType) -> Column:
         try:
-            if not self.null_values and (column := _as_they_are(values, dtype)) is not None:
-                return column
+            if (column := _as_they_are(values, dtype, self.null_values)) is not None:
+                return column if column.is_text else self.unmarked(column)
         except (TypeError, ValueError, OverflowError):
             pass
         values = [self._value(at, value, dtype) for at, value in enumerate(values)]
@@ -111,7 +128,8 @@ class Coercion:
         if texts := [at for at, value in enumerate(values) if isinstance(value, str)]:
             for at, value in zip(texts, self._parsed(values, texts, dtype), strict=True):
                 values[at] = value
-        return Column(np.array([value or 0 for value in values], dtypes.storage(dtype)), _present(values))
+        numbers = np.array([value or 0 for value in values], dtypes.storage(dtype))
+        return self.unmarked(Column(numbers, _present(values)), texts)
 
     def _value(self, at: int, value: Any, dtype: pa.DataType) -> Any:
         """None, a number as the type stores it, bytes for a text, or a string that is yet to be parsed."""
@@ -126,6 +144,8 @@ class Coercion:
         try:
             if isinstance(value, bytes) and dtype != pa.binary():
                 value = value.decode()
+            if type(value) is int and dtypes.is_text(dtype):
+                value = str(value)
             if isinstance(value, str) and value in self.null_values:
                 return None
             if dtypes.is_text(dtype) and type(value) is not bool and isinstance(value, str | bytes | int):
@@ -172,7 +192,7 @@ class Coercion:
         return parsed.cast(dtype).cast(pa.from_numpy_dtype(dtypes.storage(dtype))).to_pylist()
 
 
-def _as_they_are(values: Sequence[Any], dtype: pa.DataType) -> Column | None:
+def _as_they_are(values: Sequence[Any], dtype: pa.DataType, marks: frozenset[str]) -> Column | None:
     """The usual case, with no Python for each value. It raises on a value of another kind."""
     if code := _CODES.get(dtype):
         if (valid := _present(values)) is not None:
@@ -185,6 +205,8 @@ def _as_they_are(values: Sequence[Any], dtype: pa.DataType) -> Column | None:
         return Column(numbers, valid)
     if not pa.types.is_string(dtype):
         return None
+    if marks and not marks.isdisjoint(values):
+        values = [None if value in marks else value for value in values]
     if (valid := _present(values)) is not None:
         values = ["" if value is None else value for value in values]
     text = "".join(values)

@@ -121,10 +121,13 @@ class Transformer:
 
         return plan, list(map(as_fitted, _features(plan), self.fields))
 
+    def coercions(self, changed: Mapping[str, pa.DataType] | None = None) -> dict[str, Coercion]:
+        types = {field.name: field.type for field in self.inputs} | dict(changed or {})
+        return Coercion.for_fields(types, self._keys, self.fitted.graph.options, self.fitted.manifest.missing_marks)
+
     def _compiled(self, changed: frozenset[tuple[str, pa.DataType]]) -> tuple[_Program, _Program]:
         """The fast program, and the plain one whose errors name the right column."""
-        outputs, types = self.plan(dict(changed))[1], {field.name: field.type for field in self.inputs} | dict(changed)
-        coercions = Coercion.for_fields(types, self._keys, self.fitted.graph.options)
+        outputs, coercions = self.plan(dict(changed))[1], self.coercions(dict(changed))
         return _Program.of(stacked(outputs, coercions, self.tables), coercions), _Program.of(
             unstacked(outputs), coercions
         )
@@ -171,7 +174,7 @@ class Transformer:
         def read(names: tuple[str, ...], coerce: Coercion) -> Column:
             direct = [coercion.from_array(given[name], coerce.type) for name in names]
             if all(direct):
-                return columns.concatenate(self._backend, [column for column in direct if column])
+                return coerce.unmarked(columns.concatenate(self._backend, [column for column in direct if column]))
             return coerce.column([value for name in names for value in coercion.as_list(given[name])])
 
         results = self.run(read, counts.pop(), watcher)

@@ -216,7 +216,7 @@ def import_nvtabular(
         # Nothing says whether a column holds keys or lists of them, so either will do.
         members = {name for saved in takeover.saved.values() if len(saved.keys) > 1 for name in saved.keys}
         untyped = [field if field.name in members else Field(field.name, pa.null()) for field in typed[""]]
-        save_fitted(draft.folder, workflow, {"": untyped}, fits, outputs, 0, [])
+        save_fitted(draft.folder, workflow, {"": untyped}, fits, outputs, 0, [], {})
         save_profile(draft.folder, Profile(rows=0, columns={}))
 
     build_folder(output, {"workflow": workflow.as_data()}, build, settings.progress, takeover.paths)

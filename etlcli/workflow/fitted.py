@@ -91,6 +91,9 @@ class Manifest(BaseModel):
         description="Every column of the fit's input, in order. `null` where the type is unknown or no op takes it."
     )
     table_types: dict[str, dict[str, str]] = pydantic.Field(description="The same for each side table.")
+    missing_marks: dict[str, list[str]] = pydantic.Field(
+        description="By input column, the texts that the fit read as missing. Requests are read in the same way."
+    )
     fit_files: list[FitFile] = pydantic.Field(
         description="The files of the fit and its updates in order, if it has vocabularies or roles matter to it."
     )
@@ -151,6 +154,7 @@ def save_fitted(
     outputs: Sequence[Field],
     rows: int,
     fit_files: list[FitFile],
+    missing_marks: Mapping[str, list[str]],
     ancestors: Sequence[str] = (),
 ) -> OutputSchema:
     """Write the manifest, and return its schema. The vocabularies and tables are in `folder` already."""
@@ -166,6 +170,7 @@ def save_fitted(
             "workflow": workflow,
             "input_types": types.pop(""),
             "table_types": types,
+            "missing_marks": missing_marks,
             "fit_files": fit_files,
             "statistics": {key: fit.model_dump() for key, fit in fits.items()},
             "output": schema,

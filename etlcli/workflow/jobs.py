@@ -82,7 +82,8 @@ def fit(
             seen = sources.inputs[""].contents() if has_ids or learning.plan.depends_on_role else []
             fit_files = [FitFile(fingerprint=x, rows=count) for x, count in zip(seen, rows_per_input, strict=False)]
             fields = [field for field, _ in outputs]
-            schema = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files)
+            marks = raw.missing_marks() if (raw := sources.inputs[""].raw) else {}
+            schema = save_fitted(folder, graph, columns, learning.fits, fields, engine.dataset.rows, fit_files, marks)
             if options:
                 write_output(learning.for_transform(outputs), outputs, options, schema.lineage)
             save_profile(folder, learning.profile())

@@ -83,8 +83,8 @@ def update(
             fits = manifest.statistics | learning.fits  # A vocabulary that no output needs any more stays.
             idle = {key: fit for key, fit in fits.items() if key not in learning.fits}
             copy_files([each.file for each in key_files(idle)], fitted.folder, draft.folder)
-            total = manifest.output.rows + engine.dataset.rows
-            save_fitted(draft.folder, graph, columns, fits, fields, total, manifest.fit_files + new_files, ancestors)
+            total, counted = manifest.output.rows + engine.dataset.rows, manifest.fit_files + new_files
+            save_fitted(draft.folder, graph, columns, fits, fields, total, counted, manifest.missing_marks, ancestors)
             write_delta(fitted, load_fitted(draft.folder, graph=graph))
             return engine
 

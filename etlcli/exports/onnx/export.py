@@ -44,7 +44,8 @@ class _Built:
         if not transformer.inputs:
             raise EtlError("the workflow reads no column, so a graph could not tell how many rows there are")
         specs = {spec.name: spec for spec in input_specs(transformer.inputs)}
-        fed = {field.name: self._input(field, specs) for field in transformer.inputs}
+        coercions = transformer.coercions()
+        fed = {field.name: self._input(field, specs, coercions[field.name].marked) for field in transformer.inputs}
         self._translation, (plan, outputs) = Translation(self.graph, fed, transformer.tables), transformer.plan()
         self._offered = {spec.name: spec for spec in output_specs(transformer.fields)}
         self.features: dict[str, Tensor] = {}
@@ -55,7 +56,7 @@ class _Built:
                 raise EtlError(f"{self._op_of(error.node, plan)} cannot be exported to ONNX: {error.reason}") from None
         self.failures = self._translation.failures
 
-    def _input(self, field: Field, specs: Mapping[str, Spec]) -> Traced:
+    def _input(self, field: Field, specs: Mapping[str, Spec], marked: Sequence[Any]) -> Traced:
         def fed(suffix: str, default: Any = None) -> Tensor:
             spec = specs[field.name + suffix]
             self.inputs[tensor := Tensor(self.graph, INPUT_PREFIX + spec.name, spec.dtype)] = spec
@@ -66,14 +67,17 @@ class _Built:
             return self.graph.op("Cast", spec.dtype, tensor, to=onnx_type(INT))
 
         values = fed("")
+        valid = ~fed(MISSING, False).spread_like(values)
+        for mark in marked:
+            valid = valid & ~self.graph.call("equal", values, mark)
         if not field.is_list:
-            return Traced(values, ~fed(MISSING, False).spread_like(values))
+            return Traced(values, valid)
         longest = self.graph.op("Shape", INT, values, start=1)
         rows = self.graph.op(
             "Concat", INT, self.graph.op("Shape", INT, values, end=1), self.graph.constant([1], INT), axis=0
         )
         lengths = self.graph.op("Expand", INT, self.graph.minimum(fed(LENGTH, 2**31), longest), rows)
-        return Traced(values, ~fed(MISSING, False).spread_like(values), lengths, True)
+        return Traced(values, valid, lengths, True)
 
     def _output(self, field: Field, x: Traced) -> None:
         graph, dtype = self.graph, dtype_of(field)

@@ -22,6 +22,7 @@ class RawFile(ABC):
     types: Mapping[str, pa.DataType]
     """By column. In text, the values have the type `null`."""
     is_text = True
+    reads_empty_as_missing = False
     has_sparse_rows = False
     """Whether a column that the file never mentions is simply missing in all its rows."""
     quoted: Collection[str] = ()

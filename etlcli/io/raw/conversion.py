@@ -183,6 +183,11 @@ class RawInput:
         for name in {name for file in texts for name in file.quoted}:
             self.seen[name] = Seen(["null", *TIME_TYPES, "string"], "its values are in quotes; see input.types")
 
+    def missing_marks(self) -> dict[str, list[str]]:
+        """By column, the texts that are read as missing."""
+        blank = {name: [""] for file in self.files.values() if file.reads_empty_as_missing for name in file.types}
+        return blank | {name: [*blank.get(name, ()), *marks] for name, marks in self._null_values.items()}
+
     def expect(self, name: str, fitted: pa.DataType) -> bool:
         """Narrows the column to what can be read as its type in the fit. False if it has to be declared instead."""
         if pa.types.is_integer(fitted):

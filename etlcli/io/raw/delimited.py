@@ -38,6 +38,8 @@ class _Records(NamedTuple):
 
 
 class DelimitedFile(RawFile):
+    reads_empty_as_missing = True
+
     def __init__(self, source: Source, options: InputOptions, spelling: Spelling) -> None:
         self.origin, self._source, self._options = source.origin, source, options
         self._head = head = Head(source, options)
