@@ -44,3 +44,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if not names:
         return "there are none"
     return "there are " + ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def how_to_install(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in etl's source folder"

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Literal
 
 from etlcli.backends.base import Backend
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 
 Device = Literal["cpu", "gpu"]
 
@@ -22,5 +22,5 @@ def load_backend(device: Device) -> Backend:
     except Exception as error:  # A missing or mismatched CUDA library can raise anything.
         raise EtlError(
             f"no usable GPU ({type(error).__name__}: {error}). It takes an NVIDIA driver for CUDA 13 and the gpu "
-            "extra: run `pip install '.[gpu]'` in etl's source folder. Or use --device cpu."
+            f"extra: {how_to_install('gpu')}. Or use --device cpu."
         ) from error

@@ -8,7 +8,7 @@ import click
 from etlcli.cli import flags
 from etlcli.cli.serving_commands import model_name
 from etlcli.cli.terminal import tell
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 
 if TYPE_CHECKING:
     from etlcli.exports.base import Subject
@@ -206,7 +206,7 @@ def onnx(**given: Any) -> None:
     etl export onnx fitted --model dlrm.onnx --split -o graphs
     """
     if find_spec("onnx") is None:
-        raise EtlError("this needs the onnx extra: run `pip install '.[onnx]'` in etl's source folder")
+        raise EtlError(f"this needs the onnx extra: {how_to_install('onnx')}")
     from etlcli.exports.onnx.export import export_onnx
 
     subject, output = _opened(given)

@@ -14,7 +14,7 @@ from distributed import Client, Event, KilledWorker, get_worker
 import etlcli
 from etlcli.backends import Device
 from etlcli.engine.runner import Graph, Runner, Stage
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 from etlcli.progress import Progress
 from etlcli.store import files
 
@@ -53,7 +53,7 @@ def on_local_gpus(gpus: str, threads: int | None, progress: Progress) -> Iterato
     except Exception as error:  # A missing or mismatched CUDA library can raise anything.
         raise EtlError(
             f"cannot start workers on the GPUs {gpus} ({type(error).__name__}: {error}). It takes the gpu extra: "
-            "run `pip install '.[gpu]'` in etl's source folder"
+            f"{how_to_install('gpu')}"
         ) from None
     with cluster, Client(cluster) as client:
         yield _ClusterRunner(client, progress)

@@ -10,7 +10,7 @@ from typing import Literal
 from etlcli.backends import Device, host, load_backend
 from etlcli.engine.budget import Process, measure_process
 from etlcli.engine.runner import Runner
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 from etlcli.progress import Progress
 
 _VALUES_PER_CORE_DURING_GPU_START = 100_000_000
@@ -51,7 +51,7 @@ class Settings:
             from etlcli.engine import cluster
         except ImportError as error:
             extra = "gpu" if self.gpus else "cluster"
-            raise EtlError(f"{error}; run `pip install '.[{extra}]'` in etl's source folder") from None
+            raise EtlError(f"{error}; {how_to_install(extra)}") from None
         if self.gpus:
             with cluster.on_local_gpus(self.gpus, self.workers, self.progress) as runner:
                 yield runner

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 from etlcli.exports.base import Subject, export
 from etlcli.io.folders import Destination
 from etlcli.online.transformer import Transformer
@@ -58,9 +58,7 @@ class _Trained:
             from google.protobuf import text_format
             from tritonclient.grpc.model_config_pb2 import ModelConfig
         except (ImportError, RuntimeError):
-            raise EtlError(
-                "--model needs the triton extra: run `pip install '.[triton]'` in etl's source folder"
-            ) from None
+            raise EtlError(f"--model needs the triton extra: {how_to_install('triton')}") from None
         try:
             config = text_format.Parse(
                 Path(folder, "config.pbtxt").read_text(), ModelConfig(), allow_unknown_field=True

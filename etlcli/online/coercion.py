@@ -144,12 +144,12 @@ class Coercion:
         try:
             if isinstance(value, bytes) and dtype != pa.binary():
                 value = value.decode()
-            if type(value) is int and dtypes.is_text(dtype):
+            if isinstance(value, int) and type(value) is not bool and dtypes.is_text(dtype):
                 value = str(value)
             if isinstance(value, str) and value in self.null_values:
                 return None
-            if dtypes.is_text(dtype) and type(value) is not bool and isinstance(value, str | bytes | int):
-                return value if isinstance(value, bytes) else str(value).encode()
+            if dtypes.is_text(dtype) and isinstance(value, str | bytes):
+                return value if isinstance(value, bytes) else value.encode()
             if isinstance(value, str):
                 value.encode()
                 return value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 from etlcli.store import files
 from etlcli.workflow.deltas import DELTA_FOLDER
 from etlcli.workflow.fitted import Fitted
@@ -60,7 +60,7 @@ def library() -> Any:
     try:
         import confluent_kafka
     except ImportError:
-        raise EtlError("Kafka needs the kafka extra: run `pip install '.[kafka]'` in etl's source folder") from None
+        raise EtlError(f"Kafka needs the kafka extra: {how_to_install('kafka')}") from None
     return confluent_kafka
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 
 _SETTINGS = "ETL_SERVE_SETTINGS"
 """How workers, which are new processes, get them."""
@@ -37,7 +37,7 @@ def serve(serving: Serving) -> None:
 
             from etlcli.serving import live
         except ImportError as error:
-            raise EtlError(f"{error}; run `pip install '.[serve]'` in etl's source folder") from None
+            raise EtlError(f"{error}; {how_to_install('serve')}") from None
         os.environ[_SETTINGS] = TypeAdapter(Serving).dump_json(serving).decode()
         app: Any = f"{__name__}:application"
         if serving.workers > 1:  # A mistake is then told once, and the workers find the indexes built.

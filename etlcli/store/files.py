@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from etlcli.errors import EtlError
+from etlcli.errors import EtlError, how_to_install
 
 _T = TypeVar("_T")
 
@@ -63,7 +63,7 @@ def _call(path: str, action: Callable[[Any, str], _T]) -> _T:
     try:
         store, inner = url_to_fs(path, use_listings_cache=False)
     except (ImportError, ValueError) as error:
-        advice = "run `pip install '.[s3]'` in etl's source folder" if path.startswith("s3") else error
+        advice = how_to_install("s3") if path.startswith("s3") else error
         raise EtlError(f"{path}: this kind of store is not installed: {advice}") from None
     waits = iter(_RETRY_SECONDS)
     while True:
