@@ -9,9 +9,14 @@ class Job(NamedTuple):
     sql: str
     passed: str = ""  # columns written beside the result, which tie each row to its input
     exact: bool = True  # false where contestants have their own hashes or random numbers
+    nodes: str = "\n  result: {columns: COLUMNS, ops: [OPS]}"
+
+    @property
+    def tables(self):
+        return [name for name in ("items", "prices", "words") if name in self.ops]
 
 
-def _ids(keys, table="e", first=3):
+def ids_of(keys, table="e", first=3):
     order = ", ".join(keys.split(", "))
     return f"(select {keys}, (row_number() over (order by count(*) desc, {order}) + {first - 1})::int id from {table} group by {keys})"
 
@@ -33,11 +38,11 @@ JOBS = {
         f"(select quantile_cont(price, {[i / 8 for i in range(1, 8)]}) q from e))",
     ),
     "Cast": Job("[views, shop]", "Cast: {dtype: float32}", "select views::float as views, shop::float shop from e"),
-    "Categorify": Job("[user]", "Categorify", f"select id as user from e join {_ids('user')} using (user)"),
+    "Categorify": Job("[user]", "Categorify", f"select id as user from e join {ids_of('user')} using (user)"),
     "Categorify, combo": Job(
         "[[shop, item]]",
         "Categorify: {encode_type: combo}",
-        f"select id shop_item from e join {_ids('shop, item')} using (shop, item)",
+        f"select id shop_item from e join {ids_of('shop, item')} using (shop, item)",
     ),
     "Clip": Job(
         "[price, views]",
@@ -73,7 +78,7 @@ JOBS = {
         "[user]",
     ),
     "DropLowCardinality": Job(
-        "[shop]", "Categorify, DropLowCardinality", f"select id shop from e join {_ids('shop')} using (shop)"
+        "[shop]", "Categorify, DropLowCardinality", f"select id shop from e join {ids_of('shop')} using (shop)"
     ),
     "Dropna": Job(
         "[item, price, views]",
@@ -199,11 +204,32 @@ JOBS = {
         f"select user, (count(label) over {_WEEK})::int label_count, avg(label) over {_WEEK} label_mean from e",
         "[user]",
     ),
+    "Sessions": Job(
+        "[session, stamp]",
+        "Groupby: {groupby_cols: session, sort_cols: stamp, aggs: {item: [list, count]}}, Filter: {where: item_count > 1}",
+        f"select list_resize(list(id order by stamp, row)[-20:], 20, 0) item_list from e join {ids_of('item')} using (item) "
+        "group by session having count(*) > 1",
+        nodes="""
+  item: {columns: [item], ops: [Categorify]}
+  keys: {columns: COLUMNS}
+  sessions: {from: [keys, item], ops: [OPS]}
+  result: {from: [sessions], columns: [item_list], ops: [ListSlice: {start: -20, pad: true}]}""",
+    ),
+}
+
+SHAPE_JOBS = {
+    "Normalize, every column": Job(
+        "['x*']",
+        "Normalize",
+        "select ((columns('^x.*') - avg(columns('^x.*')) over ()) / stddev(columns('^x.*')) over ())::float from e",
+    ),
+    "Categorify, every column": Job("['x*']", "Categorify", ""),
 }
 
 
-def workflow(job, folder):
-    tables = ", ".join(f"{name}: {folder}/{name}.parquet" for name in ("items", "prices", "words") if name in job.ops)
-    passed = f"  passed: {{columns: {job.passed}}}\n" if job.passed else ""
-    nodes = f"{passed}  result: {{columns: {job.columns}, ops: [{job.ops}]}}\n"
-    return f"tables: {{{tables}}}\nnodes:\n{nodes}output: [{'passed, ' if passed else ''}result]\n"
+def workflow(job):
+    """For a file beside the side tables."""
+    tables = ", ".join(f"{name}: {name}.parquet" for name in job.tables)
+    passed = f"\n  passed: {{columns: {job.passed}}}" if job.passed else ""
+    nodes = passed + job.nodes.replace("COLUMNS", job.columns).replace("OPS", job.ops)
+    return f"tables: {{{tables}}}\nnodes:{nodes}\noutput: [{'passed, ' if passed else ''}result]\n"

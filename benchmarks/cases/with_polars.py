@@ -62,6 +62,23 @@ def _window(e, table):
     return rows.rolling("time", period="604800i", closed="left", group_by="user").agg(**aggregates).drop("time")
 
 
+def _sessions(e, table):
+    ranked = e.group_by("item").len().sort("len", "item", descending=[True, False]).with_row_index("id", 3)
+    rows = e.select("session", "stamp", "item").join(ranked.select("item", "id"), on="item", maintain_order="left")
+    lists = rows.group_by("session").agg(item_list=col("id").cast(pl.Int32).sort_by("stamp", maintain_order=True).tail(20))
+    padded = col("item_list").list.concat(pl.lit([0] * 20, pl.List(pl.Int32))).list.head(20)
+    return lists.filter(col("item_list").list.len() > 1).select(padded)
+
+
+def _all_ids(e, table):
+    def ids(column):
+        ranked = column.value_counts().sort("count", column.name, descending=[True, False])[column.name]
+        return col(column.name).replace_strict(ranked, pl.int_range(3, len(ranked) + 3, dtype=pl.Int32, eager=True))
+
+    rows = e.collect()
+    return rows.lazy().select(map(ids, rows))
+
+
 _ANGLE = col("stamp").dt.epoch("s") % 86400 * (2 * math.pi / 86400)
 
 JOBS = {
@@ -139,6 +156,9 @@ JOBS = {
         e.select("history"),
     )[1],
     "Window": _window,
+    "Sessions": _sessions,
+    "Normalize, every column": lambda e, _: e.select(((pl.all() - pl.all().mean()) / pl.all().std()).cast(pl.Float32)),
+    "Categorify, every column": _all_ids,
 }
 
 

@@ -106,11 +106,27 @@ def _lists(offsets, values):
     )
 
 
-def _padded(e, table):
+def _padded(e, table, size=5):
     lengths, values = e.history.list.len().values, e.history.list.leaves.values
-    ends, places = cp.cumsum(lengths, dtype="int32"), cp.arange(5, dtype="int32")
-    at = (ends - cp.minimum(lengths, 5))[:, None] + places
-    return frame(history=_lists(cp.arange(0, 5 * len(e) + 1, 5), cp.where(at < ends[:, None], values[at], 0).ravel()))
+    ends, places = cp.cumsum(lengths, dtype="int32"), cp.arange(size, dtype="int32")
+    at = (ends - cp.minimum(lengths, size))[:, None] + places
+    return frame(history=_lists(cp.arange(0, size * len(e) + 1, size), cp.where(at < ends[:, None], values[at], 0).ravel()))
+
+
+def _encoded_sessions(e, table):
+    ranked = e.groupby("item").size().reset_index(name="n").sort_values(["n", "item"], ascending=[False, True])
+    ids = frame(item=ranked.item, id=cp.arange(3, len(ranked) + 3, dtype="int32"))
+    rows = e.assign(row=cp.arange(len(e))).merge(ids, on="item").sort_values(["stamp", "row"])
+    lists = rows.groupby("session").id.agg(list).reset_index(drop=True)
+    return frame(item_list=_padded(frame(history=lists[lists.list.len() > 1]), table, 20).history)
+
+
+def _all_ids(e, table):
+    def ids(column):
+        values, codes, counts = cp.unique(column.values, return_inverse=True, return_counts=True)
+        return (cp.argsort(cp.argsort(-counts)) + 3).astype("int32")[codes]
+
+    return frame(**{name: ids(e[name]) for name in e})
 
 
 def _next_item(e, table):
@@ -216,12 +232,15 @@ JOBS = {
     "TimeParts": ("stamp", _parts),
     "ValueCount": ("history", lambda e, _: ((lengths := e.history.list.len()).min(), lengths.max(), e)[2]),
     "Window": ("user time label", _window),
+    "Sessions": ("session stamp item", _encoded_sessions),
+    "Normalize, every column": ("", lambda e, _: frame(**{x: ((e[x] - e[x].mean()) / e[x].std()).astype("float32") for x in e})),
+    "Categorify, every column": ("", _all_ids),
 }
 
 
 def run(name, folder, output):
     columns, job = JOBS[name]
-    events = cudf.read_parquet(sorted(map(str, (folder / "events").iterdir())), columns=columns.split())
+    events = cudf.read_parquet(sorted(map(str, (folder / "events").iterdir())), columns=columns.split() or None)
     job(events, lambda table: cudf.read_parquet(folder / f"{table}.parquet")).to_parquet(
         output / "part.parquet", index=False
     )

@@ -16,9 +16,9 @@ def scrambled(ranks):
     return ranks.astype(np.int64) * 2_654_435_761 % (2**31 - 1)
 
 
-def events(first, rows):
+def events(first, rows, lists=True):
     rng = np.random.default_rng(first)
-    items, lengths = power_law(rng, ITEMS, rows, 1.05), rng.integers(1, 12, rows)
+    items, lengths = power_law(rng, ITEMS, rows, 1.05), rng.integers(1, 12, rows) * lists
     time = START + (first + np.arange(rows)) // 4
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     genres = pa.array(["|".join(GENRES[[bool(i >> bit & 1) for bit in range(8)]][:3]) for i in range(1, 256)])
