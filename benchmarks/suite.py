@@ -16,7 +16,19 @@ from measure import ETL, measure
 from etlcli.backends import load_backend
 
 SMALL_ROWS = 10_000
-FIELDS = ["group", "case", "small_command", "small_call", "command", "call", "DuckDB", "Polars", "cuDF", "floor", "bytes"]
+FIELDS = [
+    "group",
+    "case",
+    "small_command",
+    "small_call",
+    "command",
+    "call",
+    "DuckDB",
+    "Polars",
+    "cuDF",
+    "floor",
+    "bytes",
+]
 
 
 def emptied(folder):

@@ -28,6 +28,11 @@ class Progress:
     def note(self, message: str) -> None:
         pass
 
+    def show(self, lines: list[str]) -> None:
+        """What the user has asked to see."""
+        for line in lines:
+            self.note(line)
+
     def warn(self, message: str) -> None:
         """A note that a user of the Python API must see too."""
         self.note(message)

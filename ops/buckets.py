@@ -18,6 +18,8 @@ from etlcli.ops.numbers import widest
 from etlcli.ops.settings import PythonFunction, require_known, setting_for
 from etlcli.stats.quantiles import Quantiles
 
+__all__ = ["Bucketize"]
+
 _Edges = list[int | float]
 
 

@@ -19,6 +19,8 @@ from etlcli.ops.summary import Summary, with_keys
 from etlcli.stats.counts import Counts
 from etlcli.stats.key_file import FIRST_UNKNOWN_ID, MISSING_ID, KeyFile
 
+__all__ = ["Categorify"]
+
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 _IdType = Annotated[Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"], AsTypeName]
 

@@ -23,6 +23,8 @@ from etlcli.stats.extremes import Extremes, ExtremesFit
 from etlcli.stats.moments import Moments, MomentsFit
 from etlcli.stats.quantiles import Quantiles, QuantilesFit
 
+__all__ = ["Clip", "LogOp", "Normalize", "NormalizeMinMax", "RobustScale"]
+
 
 class Clip(ColumnOp):
     """Hold values within bounds. A fractional bound turns integers into float64."""

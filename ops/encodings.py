@@ -22,6 +22,8 @@ from etlcli.ops.windows import in_time_order, time_values
 from etlcli.stats.counts import Counts
 from etlcli.stats.moments import Moments
 
+__all__ = ["CountEncode", "TargetEncoding"]
+
 
 class TargetEncoding(Op):
     """For each column or group, the smoothed mean of a target among the rows of its key, as `TE_<keys>_<target>`.

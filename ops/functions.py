@@ -17,6 +17,8 @@ from etlcli.fields import Field, Lengths, Tag
 from etlcli.ops.base import Context, Feature, Group, Op, each, features_in, parameter
 from etlcli.ops.settings import AsTypeName, Names, PythonFunction, listed
 
+__all__ = ["LambdaOp"]
+
 
 class LambdaOp(Op):
     """Rewrite each column by a Python function, a batch at a time. A function after `>>` means the same.

@@ -14,6 +14,8 @@ from etlcli.ops.keys import as_one_key, fetched, key_columns, position_in
 from etlcli.ops.settings import Names, listed
 from etlcli.ops.summary import NEED_WHOLE_GROUPS, Aggregate, Summary, with_keys
 
+__all__ = ["Groupby", "JoinGroupby"]
+
 _Aggregates = Aggregate | Annotated[list[Aggregate], pydantic.Field(min_length=1)]
 _Stat = Literal["count", "sum", "mean", "std", "var", "min", "max"]
 

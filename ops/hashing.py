@@ -11,6 +11,8 @@ from etlcli.ops.keys import require_hashable
 from etlcli.ops.settings import Buckets, require_known, setting_for
 from etlcli.stats.key_file import FIRST_UNKNOWN_ID, MISSING_ID
 
+__all__ = ["HashBucket", "HashedCross"]
+
 
 class HashBucket(ColumnOp):
     """The key's hash modulo the number of buckets, as int32. A missing key gives 0, and a missing list an empty one.

@@ -18,6 +18,8 @@ from etlcli.ops.summary import Summary, with_keys
 from etlcli.ops.windows import time_values
 from etlcli.stats.table import Listing, Table
 
+__all__ = ["JoinExternal"]
+
 
 class JoinExternal(Op):
     """Add a side table's columns to the selected ones, by key. Rows keep their order, and types stay as they are.

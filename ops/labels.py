@@ -37,6 +37,8 @@ from etlcli.ops.windows import Sampled
 from etlcli.stats.counts import Counts
 from etlcli.stats.key_file import KEYS, MISSING_ID
 
+__all__ = ["NegativeSample", "NextItem"]
+
 
 def _absent(label: Field) -> Feature:
     """No input has this column, so the output goes without the target."""

@@ -17,6 +17,8 @@ from etlcli.ops.base import Context, Example, Feature, Group, Op, each, paramete
 from etlcli.ops.numbers import constant_of, type_holding, widened
 from etlcli.stats.extremes import Extremes
 
+__all__ = ["ListSlice", "SplitString", "ValueCount"]
+
 MAX_PADDED_LENGTH = 100_000
 
 _Index = Annotated[int, pydantic.Field(gt=-(2**31), lt=2**31)]

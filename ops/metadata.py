@@ -11,6 +11,18 @@ from etlcli.fields import Field, Tag
 from etlcli.ops.base import ColumnOp, Context, Example, Feature, Group, Op, each, features_in, parameter
 from etlcli.ops.settings import Names, PythonFunction, listed, require_known
 
+__all__ = [
+    "AddMetadata",
+    "AddProperties",
+    "AddTags",
+    "DropLowCardinality",
+    "Rename",
+    "TagAsItemFeatures",
+    "TagAsItemID",
+    "TagAsUserFeatures",
+    "TagAsUserID",
+]
+
 
 class Rename(Op):
     """Rename columns, in one of these ways."""

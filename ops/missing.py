@@ -15,6 +15,8 @@ from etlcli.ops.keys import all_present
 from etlcli.ops.numbers import constant_of, type_holding, widened, widest
 from etlcli.stats.quantiles import Quantiles, QuantilesFit
 
+__all__ = ["Dropna", "FillMedian", "FillMissing"]
+
 
 class FillMissing(ColumnOp):
     """Replace missing values. A missing list becomes an empty one."""

@@ -7,7 +7,7 @@ from etlcli.ops.base import Op
 ENTRY_POINTS = "etlcli.ops"
 
 OPS: dict[str, type[Op]] = {
-    name: op for name in ops.__all__ if isinstance(op := getattr(ops, name), type) and op is not ops.LambdaOp
+    name: op for name, op in sorted(vars(ops).items()) if isinstance(op, type) and op is not ops.LambdaOp
 }
 """Those that a workflow file can name."""
 

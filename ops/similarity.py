@@ -18,6 +18,8 @@ from etlcli.stats.counts import Counts
 from etlcli.stats.table import Table
 from etlcli.stats.vocabulary import Vocabulary
 
+__all__ = ["ColumnSimilarity"]
+
 
 class ColumnSimilarity(Op):
     """For each pair of id columns, the similarity of the two ids' features, as the float64 column `a_b_sim`.

@@ -14,6 +14,8 @@ from etlcli.fields import Field, Lengths, Tag
 from etlcli.ops.base import Context, Example, Feature, Group, Op, each, features_in, parameter, picked
 from etlcli.ops.settings import PythonFunction
 
+__all__ = ["Compute", "Filter"]
+
 _EACH = "{col}"
 
 

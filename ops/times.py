@@ -20,6 +20,8 @@ from etlcli.ops.base import Context, Example, Feature, Group, Op, features_in, p
 from etlcli.ops.settings import listed
 from etlcli.stats.extremes import Extremes
 
+__all__ = ["Recency", "TimeCycles", "TimeParts"]
+
 TimeUnit = Literal["s", "ms", "us", "ns"]
 UNIT_DESCRIPTION = "What a column of numbers counts since 1970."
 

@@ -16,6 +16,8 @@ from etlcli.ops.continuous import FloatType
 from etlcli.ops.settings import AsTypeName
 from etlcli.stats.extremes import Extremes
 
+__all__ = ["Cast", "ReduceDtypeSize"]
+
 
 class Cast(Op):
     """Convert each column, or the elements of its lists. A float must be whole to become an integer."""

@@ -21,6 +21,8 @@ from etlcli.ops.settings import Names, listed
 from etlcli.ops.summary import Summary, list_field, measure_field, summable
 from etlcli.ops.times import Duration, TimeUnit, seconds_in
 
+__all__ = ["DifferenceLag", "Window"]
+
 _Aggregate = Literal["count", "sum", "mean", "min", "max", "first", "last", "time_since", "list"]
 _Aggregates = _Aggregate | Annotated[list[_Aggregate], pydantic.Field(min_length=1)]
 _Shift = Annotated[int, pydantic.Field(gt=-(2**31), lt=2**31)]

@@ -15,11 +15,24 @@ def own_cache(tmp_path_factory):
     os.environ["ETL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session")
+def cluster():
+    from clusters import Cluster
+
+    with Cluster() as started:
+        started.add_worker()
+        started.add_worker()
+        yield started
+
+
 def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=100, help="How many random cases to try.")
     parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
 
 
 def pytest_generate_tests(metafunc):
+    if metafunc.function.__name__.startswith("test_a_random"):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
     devices = metafunc.config.getoption("devices").split(",")
     for name in ("device", "other_device"):
         if name in metafunc.fixturenames:

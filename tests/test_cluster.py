@@ -2,53 +2,16 @@
 
 import json
 import os
-import subprocess
-import sys
-from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from clusters import Cluster
 from distributed import Client
 from events import events
-from helpers import ROOT, Job, Output, Refused, close, etl, etl_process, memory_for, one_node, wait_for
-from ways import free_port
+from helpers import Job, Output, Refused, close, etl, etl_process, memory_for, one_node, wait_for
 
 WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [LogOp, Normalize]}}\noutput: [k, v]"
-
-
-def with_path(path):
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])}
-
-
-class Cluster(ExitStack):
-    def __init__(self, path=ROOT):
-        super().__init__()
-        port = free_port()
-        self.address = f"tcp://127.0.0.1:{port}"
-        self._start("scheduler", "--port", str(port), env=with_path(path))
-        self.client = self.enter_context(Client(self.address))
-
-    def _start(self, *arguments, **options):
-        local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        command = [sys.executable, "-m", "dask", *arguments, *local]
-        process = self.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL, **options))
-        self.callback(process.kill)
-        return process
-
-    def add_worker(self, cwd="/", path=ROOT):
-        before = set(self.client.nthreads())
-        worker = self._start("worker", self.address, "--nthreads", "2", "--no-nanny", cwd=cwd, env=with_path(path))
-        wait_for(lambda: set(self.client.nthreads()) - before, worker)
-        return worker
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as started:
-        started.add_worker()
-        started.add_worker()
-        yield started
 
 
 def clicks(rows):

@@ -58,10 +58,10 @@ VOCABULARY = "vocabularies/000-x.pqt"
     ("damage", "message"),
     [
         (lambda fitted: (fitted / VOCABULARY).unlink(), "000-x.pqt: this vocabulary .* is missing"),
-        (lambda fitted: (fitted / VOCABULARY).write_bytes(b"PAR1"), "000-x.pqt: cannot be read"),
+        (lambda fitted: (fitted / VOCABULARY).write_bytes(b"PAR1"), "000-x.pqt: .* it was changed"),
         (lambda fitted: pq.write_table(pa.table({"value": ["b", "a"]}), fitted / VOCABULARY), "it was changed"),
         (lambda fitted: edit_manifest(fitted, format_version=2), "format version 2, .* upgrade etl"),
-        (lambda fitted: edit_manifest(fitted, statistics={}), 'lacks the statistic "n/0/x"'),
+        (lambda fitted: edit_manifest(fitted, statistics={}), "manifest.json: is damaged: it was changed"),
         (lambda fitted: (fitted / "manifest.json").write_text("{"), "manifest.json: is damaged"),
         (lambda fitted: (fitted / "manifest.json").unlink(), "is not a fitted workflow"),
     ],

@@ -65,6 +65,8 @@ def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows,
         for folder, manifest in zip(folders, (spilt, whole), strict=True):
             rare = pq.read_table(folder / manifest["statistics"]["n/0/x"].pop("rare")["file"])
             assert sorted(rare["value"].to_pylist()) == sorted(oracle.vocabulary(seen).keys() - ids.keys())
+    for manifest in (spilt, whole):  # Row groups follow the memory.
+        del manifest["sha256"], manifest["statistics"]["n/0/x"]["sha256"], manifest["statistics"]["n/0/x"]["file_bytes"]
     assert spilt == whole
 
 

@@ -6,8 +6,8 @@ import sys
 import tomllib
 
 import pytest
+from clusters import Cluster
 from helpers import ROOT, Job, Output, Refused, etl_process, one_node
-from test_cluster import Cluster
 
 OWN_STATISTIC = """
 from etlcli.ops.base import FittedOp

@@ -78,7 +78,7 @@ def test_each_level_reads_each_column_once(one_job, device, monkeypatch):
     one_job.fit(workflow.replace("Categorify%s", "Normalize, Normalize"), data)
     assert sum(values_read) == 3 * 500  # or the values themselves
     values_read.clear()
-    monkeypatch.setattr("etlcli.engine.passes._REMEMBERED_BATCHES", 0)
+    monkeypatch.setattr("etlcli.engine.passes.Passes._worth_remembering", lambda *_: {})
     one_job.fit(workflow.replace("Categorify%s", "Normalize, Normalize"), data)
     assert sum(values_read) == 3 * (500 + 250)
 

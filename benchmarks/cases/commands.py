@@ -105,7 +105,9 @@ def commands(device):
         def arguments(folder, output):
             return words.format(f=folder, o=output, d=f"--device {device}").split()
 
-        return Case(group, name, data.write, arguments, call, peers if device == "cpu" else {}, _fitted, compared, floor)
+        return Case(
+            group, name, data.write, arguments, call, peers if device == "cpu" else {}, _fitted, compared, floor
+        )
 
     def fit(folder, output):
         Workflow.from_yaml(folder / "keys.yaml").fit(folder / "events", device=device).save(output)

@@ -45,12 +45,16 @@ def _uuids(ranks):
     raw = np.stack([_mixed(ranks), _mixed(_mixed(ranks) >> np.uint64(7))], axis=1).view(np.uint8)
     digits = _HEX[np.stack([raw >> 4, raw & 15], axis=2).reshape(-1, 32)]
     text = np.ascontiguousarray(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))
-    return pa.Array.from_buffers(pa.binary(36), len(ranks), [None, pa.py_buffer(text)]).cast(pa.binary()).cast(pa.string())
+    return (
+        pa.Array.from_buffers(pa.binary(36), len(ranks), [None, pa.py_buffer(text)]).cast(pa.binary()).cast(pa.string())
+    )
 
 
 def _urls(ranks):
     shop = pa.array(ranks % 300).cast(pa.string())
-    return pc.binary_join_element_wise("https://www.example.com/catalogue/shops", shop, "products", _uuids(ranks), "details?ref=home", "/")
+    return pc.binary_join_element_wise(
+        "https://www.example.com/catalogue/shops", shop, "products", _uuids(ranks), "details?ref=home", "/"
+    )
 
 
 def _users(key, first, rows):

@@ -110,7 +110,9 @@ def _padded(e, table, size=5):
     lengths, values = e.history.list.len().values, e.history.list.leaves.values
     ends, places = cp.cumsum(lengths, dtype="int32"), cp.arange(size, dtype="int32")
     at = (ends - cp.minimum(lengths, size))[:, None] + places
-    return frame(history=_lists(cp.arange(0, size * len(e) + 1, size), cp.where(at < ends[:, None], values[at], 0).ravel()))
+    return frame(
+        history=_lists(cp.arange(0, size * len(e) + 1, size), cp.where(at < ends[:, None], values[at], 0).ravel())
+    )
 
 
 def _encoded_sessions(e, table):
@@ -123,7 +125,7 @@ def _encoded_sessions(e, table):
 
 def _all_ids(e, table):
     def ids(column):
-        values, codes, counts = cp.unique(column.values, return_inverse=True, return_counts=True)
+        _, codes, counts = cp.unique(column.values, return_inverse=True, return_counts=True)
         return (cp.argsort(cp.argsort(-counts)) + 3).astype("int32")[codes]
 
     return frame(**{name: ids(e[name]) for name in e})
@@ -233,7 +235,10 @@ JOBS = {
     "ValueCount": ("history", lambda e, _: ((lengths := e.history.list.len()).min(), lengths.max(), e)[2]),
     "Window": ("user time label", _window),
     "Sessions": ("session stamp item", _encoded_sessions),
-    "Normalize, every column": ("", lambda e, _: frame(**{x: ((e[x] - e[x].mean()) / e[x].std()).astype("float32") for x in e})),
+    "Normalize, every column": (
+        "",
+        lambda e, _: frame(**{x: ((e[x] - e[x].mean()) / e[x].std()).astype("float32") for x in e}),
+    ),
     "Categorify, every column": ("", _all_ids),
 }
 

@@ -65,7 +65,9 @@ def _window(e, table):
 def _sessions(e, table):
     ranked = e.group_by("item").len().sort("len", "item", descending=[True, False]).with_row_index("id", 3)
     rows = e.select("session", "stamp", "item").join(ranked.select("item", "id"), on="item", maintain_order="left")
-    lists = rows.group_by("session").agg(item_list=col("id").cast(pl.Int32).sort_by("stamp", maintain_order=True).tail(20))
+    lists = rows.group_by("session").agg(
+        item_list=col("id").cast(pl.Int32).sort_by("stamp", maintain_order=True).tail(20)
+    )
     padded = col("item_list").list.concat(pl.lit([0] * 20, pl.List(pl.Int32))).list.head(20)
     return lists.filter(col("item_list").list.len() > 1).select(padded)
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 import tempfile
 import warnings
 import weakref
@@ -26,6 +27,7 @@ class How(TypedDict, total=False):
     spill_dir: str
     scheduler: str
     gpus: str
+    profile: bool
 
 
 class Layout(TypedDict, total=False):
@@ -45,6 +47,9 @@ class HowAndLayout(How, Layout, total=False):
 class _Logged(Progress):
     def note(self, message: str) -> None:
         logging.getLogger("etlcli").info("%s", message)
+
+    def show(self, lines: list[str]) -> None:
+        print(*lines, sep="\n", file=sys.stderr)
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)

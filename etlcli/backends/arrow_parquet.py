@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -20,6 +20,7 @@ from etlcli.errors import BadColumn, EtlError
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _SMALL_DICTIONARY_BYTES = 400_000
 _COLUMNS_MEASURED_AT_ONCE = 64
+_WORTH_JOINING_ROWS = 1 << 16
 
 
 @contextmanager
@@ -138,7 +139,7 @@ def read(pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterato
     rows = 0
     for piece in pieces:
         for batch in _read_piece(piece, schema, batch_rows):
-            if rows + len(batch) > batch_rows:
+            if rows + len(batch) > batch_rows or min(rows, len(batch)) >= _WORTH_JOINING_ROWS:
                 yield _joined(held)
                 held, rows = [], 0
             held.append(batch)
@@ -169,10 +170,12 @@ def _stored_batches(stored: ParquetFile, groups: list[int], schema: pa.Schema, r
     if isinstance(stored, ArrowPart):
         yield stored.load(sources)
         return
-    with _opened(stored.path, stored.origin, [field.name for field in schema if field.type == _CODED]) as file:
+    with _opened(stored.path, stored.origin, coded := [x.name for x in schema if x.type == _CODED]) as file:
         times = [x.name for x in schema if pa.types.is_timestamp(dtypes.element(stored.types.get(x.name, pa.null())))]
         old_times = times if times and _has_int96(file) else []
-        for batch in file.iter_batches(rows, groups, sources, use_threads=False):
+        # Each row group has its own dictionaries, so a batch across two would come in two parts.
+        runs = [[group] for group in groups] if coded else [groups]
+        for batch in chain.from_iterable(file.iter_batches(rows, run, sources, use_threads=False) for run in runs):
             for name in old_times:
                 _require_real_years(_column(batch, pa.field(name, stored.types[name]), stored), name, stored.origin)
             yield batch

@@ -13,6 +13,7 @@ from etlcli.backends import arrow_parquet
 from etlcli.backends.arrow import from_arrow, from_pandas, to_arrow, to_pandas
 from etlcli.backends.column import Array, Batch, Column, Lists, Strings
 from etlcli.backends.files import Encoding, Piece
+from etlcli.backends.formula import Formula
 from etlcli.backends.kernels import Kernels
 
 
@@ -25,6 +26,7 @@ class Capacity(NamedTuple):
     grouping_threads: int | None = None  # where more only get in each other's way, having no files to wait for
     memory: int | None = None  # free on the device, if that is not the host's
     identity: str = ""  # equal for processes that share that memory
+    remembered_batches: int = 7  # the most input to keep for a later pass, so that large inputs do not take more
 
 
 class Backend(ABC):
@@ -43,15 +45,15 @@ class Backend(ABC):
         """Surrounds each task. Arrays made inside are complete, and usable by other tasks, once it ends."""
         return nullcontext()
 
+    def finished(self) -> int:
+        """Waits for this thread's work. Returns the bytes in use on the device, if it has its own memory."""
+        return 0
+
     @abstractmethod
     def to_device(self, array: Array) -> Array: ...
 
     @abstractmethod
     def to_host(self, array: Array) -> Array: ...
-
-    @abstractmethod
-    def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
-        """Both arrays, sorted by falling count and then rising word."""
 
     @abstractmethod
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
@@ -65,8 +67,13 @@ class Backend(ABC):
         """For another library to keep, and to write to, for as long as it likes."""
         return [np.require(array, requirements=["C", "W"]) for array in arrays]
 
-    def log1p(self, values: Array) -> Array:
-        return self.xp.log1p(values.astype(np.float64, copy=False))
+    def computed(self, formula: Formula, given: Sequence[Column], stored: np.dtype | None) -> Column | None:
+        """As `stored`, if that is given. None if a check fails, or if the device has no loop for these columns."""
+        return None
+
+    def present(self, column: Column) -> Array:
+        """The numbers that are not missing."""
+        return column.array if column.valid is None else column.array[column.valid]
 
     def fill(self, values: Array, valid: Array, filler: float) -> Array:
         return self.xp.where(valid, values, values.dtype.type(filler))

@@ -13,7 +13,7 @@ from etlcli import dtypes
 from etlcli.backends import keys
 from etlcli.backends.arrow import from_numpy
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Column, Lists, Strings
+from etlcli.backends.column import Array, Coded, Column, Lists, Strings
 from etlcli.errors import EtlError
 
 
@@ -27,8 +27,8 @@ def size_of(columns: Iterable[Column]) -> int:
     """In bytes."""
 
     def size(column: Column) -> int:
-        values = column.values
-        own = values.offsets.nbytes + values.data.nbytes if isinstance(values, Strings) else column.array.nbytes
+        values = column.values.codes if isinstance(column.values, Coded) else column.values
+        own = values.offsets.nbytes + values.data.nbytes if isinstance(values, Strings) else values.nbytes
         return own + (0 if column.lists is None else column.lists.offsets.nbytes)
 
     return sum(size(column) if isinstance(column, Column) else column.nbytes for column in columns)

@@ -35,11 +35,13 @@ def with_encodings(backend: Backend, schema: pa.Schema, batch: Batch) -> pa.Sche
 
 def _encoding_for(sample: Array, cheaply: bool) -> dict[bytes, bytes] | None:
     count = len(sample)
-    if count < 2 * _DELTA_BLOCK or np.count_nonzero(sample[1:] != sample[:-1]) < count / 16:
+    if count < 2 * _DELTA_BLOCK or (changes := np.count_nonzero(sample[1:] != sample[:-1])) < count / 16:
         return None  # A dictionary's codes are run-length encoded.
     ordered = np.sort(sample)
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     if sample.dtype.kind == "f":
+        if changes < 2 * distinct and changes < count / 2:  # Values repeat only in short runs, which the codec finds.
+            return PLAIN_COMPRESSED
         if distinct < count * (0.9 if sample.itemsize == 8 or cheaply else 0.4):
             return None
         return PLAIN_COMPRESSED if np.count_nonzero(sample.view(np.uint8)) < 0.6 * sample.nbytes else PLAIN_ENCODED
@@ -47,4 +49,5 @@ def _encoding_for(sample: Array, cheaply: bool) -> dict[bytes, bytes] | None:
     delta_bits = float(np.log2(np.ptp(steps.reshape(-1, _DELTA_BLOCK), axis=1) + 1).mean())
     if distinct < count / 4 and 1.5 * math.log2(distinct) + 3 < delta_bits:
         return None
-    return DELTA_ENCODED if delta_bits < 7 * max(sample.itemsize, 4) else PLAIN_ENCODED
+    # On a CPU, delta pages take four times as long as plain ones.
+    return DELTA_ENCODED if delta_bits < (7 if cheaply else 4.6) * max(sample.itemsize, 4) else PLAIN_ENCODED

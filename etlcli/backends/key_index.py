@@ -105,7 +105,9 @@ class KeyIndex:
 
     def _add_coded(self, values: Coded, out: Array | None) -> None:
         xp, entries = self._backend.xp, len(values.dictionary)
-        uses, positions = xp.bincount(values.codes + 1, minlength=entries + 1)[1:], xp.empty(entries, np.int32)
+        uses, positions = xp.zeros(entries + 1, np.int64), xp.empty(entries, np.int32)
+        self._backend.kernels.add_at(uses, values.codes + np.int32(1), self._unweighted, self._all_valid)
+        uses = uses[1:]
         self.add(Column(values.dictionary, uses > 0), uses, positions)
         if out is not None:
             out[:] = spread(self._backend, positions, values.codes, -1)

@@ -5,12 +5,14 @@ import numpy as np
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Coded, Strings
 from etlcli.backends.kernels import Keys
-from etlcli.backends.ordering import stable_order
+from etlcli.backends.ordering import Sorter, stable_order
 from etlcli.backends.rows import FIRST_LONG_WORD, word_at
 
 _SIGN = np.int64(-(2**63))
-_LONGEST_SORTED_AS_WORDS = 24
-"""Longer strings mostly differ early on, so comparing them beats a pass for each word."""
+_LONGEST_SORTED_AS_WORDS = 140
+"""Strings that agree for longer are compared whole, since each pass settles 7 bytes."""
+_FEW = 256
+"""Most keys come less often, and so small a count leaves the room in a word to the key."""
 
 
 def to_keys(backend: Backend, values: Array | Strings, seed: int) -> Keys:
@@ -22,7 +24,7 @@ def to_keys(backend: Backend, values: Array | Strings, seed: int) -> Keys:
         if len(words) and words.max() >= FIRST_LONG_WORD:
             return Keys(words, values.offsets, values.data)
     elif values.dtype.kind == "f":
-        words = _flip_negatives(_float_bits(backend, values))
+        words = _flip_negatives(_float_bits(values))
     elif values.dtype == np.uint64:
         words = values.view(np.int64) ^ _SIGN
     else:
@@ -43,8 +45,8 @@ def from_keys(backend: Backend, keys: Keys, dtype: np.dtype | None) -> Array | S
     return (keys.words ^ _SIGN).view(dtype) if dtype == np.uint64 else keys.words.astype(dtype)
 
 
-def _float_bits(backend: Backend, values: Array) -> Array:
-    return backend.xp.where(values == 0, 0.0, values).astype(np.float64).view(np.int64)  # -0 is 0
+def _float_bits(values: Array) -> Array:
+    return (values.astype(np.float64, copy=False) + 0.0).view(np.int64)  # -0 + 0 is 0
 
 
 def _flip_negatives(bits: Array) -> Array:
@@ -119,32 +121,57 @@ def xxh64(backend: Backend, values: Array | Strings | Coded) -> Array:
 def hash_by_value(backend: Backend, values: Array | Strings) -> Array:
     """As `xxh64`, and floats too: equal keys hash alike at any width."""
     if not isinstance(values, Strings) and values.dtype.kind == "f":
-        values = _float_bits(backend, values)
+        values = _float_bits(values)
     return xxh64(backend, values)
 
 
-def by_falling_count(backend: Backend, values: Array | Strings, counts: Array) -> tuple[Array | Strings, Array]:
-    """Distinct values and their counts, by falling count and then rising value."""
-    if not len(counts):
-        return values, counts
-    keys = to_keys(backend, values, seed=0)
-    if len(keys.offsets):
-        order = string_order(backend, values, counts)
-        return take(backend, values, order), counts[order]
-    words, counts = backend.rank_words(keys.words, counts)
-    return from_keys(backend, keys._replace(words=words), None if isinstance(values, Strings) else values.dtype), counts
-
-
-def string_order(backend: Backend, strings: Strings, counts: Array) -> Array:
-    """By falling count, and then rising bytes."""
-    xp, lengths = backend.xp, backend.xp.diff(strings.offsets)
-    if (longest := int(lengths.max())) > _LONGEST_SORTED_AS_WORDS:
-        return backend.rank_strings(strings, counts)
-    columns = [-counts]
-    for start in range(0, longest, 7):  # 7 bytes leave the sign alone.
-        columns.append(xp.empty(len(strings), np.int64))
-        backend.kernels.each(
-            word_at, len(strings), columns[-1], strings.offsets, strings.data, start, min(longest - start, 7)
+def salted_hash(backend: Backend, values: Array | Strings, salt: int) -> Array:
+    """As `hash_by_value`, for shards: whoever chose the keys cannot have sent them all to one."""
+    if isinstance(values, Strings):
+        backend.kernels.pack_strings(
+            words := backend.xp.empty(len(values), np.int64), values.offsets, values.data, salt
         )
-    order = stable_order(xp, [*columns, lengths])
-    return xp.arange(len(strings)) if order is None else order
+    else:
+        words = _float_bits(values) if values.dtype.kind == "f" else values.astype(np.int64, copy=False)
+    return xxh64(backend, words ^ np.int64(salt))
+
+
+def by_falling_count(backend: Backend, values: Array | Strings, counts: Array) -> tuple[Array | Strings, Array]:
+    """Distinct values and their counts, in `rank_order`."""
+    order = rank_order(backend, values, counts)
+    return take(backend, values, order), counts.take(order)
+
+
+def rank_order(backend: Backend, values: Array | Strings, counts: Array) -> Array:
+    """Of distinct values: by falling count, and then rising value."""
+    xp, keys = backend.xp, to_keys(backend, values, seed=0)
+    if isinstance(values, Strings) and len(keys.offsets):
+        return _string_order(backend, values, counts)
+
+    def ordered(chosen: Array) -> Array:
+        rows = xp.flatnonzero(chosen)
+        order = stable_order(xp, [-counts.take(rows), keys.words.take(rows)])
+        return rows if order is None else rows.take(order)
+
+    return xp.concatenate([ordered(counts >= _FEW), ordered(counts < _FEW)])
+
+
+def _string_order(backend: Backend, strings: Strings, counts: Array) -> Array:
+    xp, sorter, leading = backend.xp, Sorter(backend.xp), [-counts]
+    for start in range(0, _LONGEST_SORTED_AS_WORDS, 7):
+        rows = xp.arange(len(strings)) if sorter.order is None else sorter.tied_rows
+        if len(rows) < 2:
+            break
+        backend.kernels.each(
+            word_at, len(rows), words := xp.empty_like(rows), rows, strings.offsets, strings.data, start
+        )
+        if (words[1:] != words[:-1]).any():  # URLs mostly begin alike.
+            sorter.refine([*leading, words])
+            leading = []
+    else:
+        if sorter.order is None:
+            return backend.rank_strings(strings, counts)
+        if len(rows := sorter.tied_rows):
+            order = backend.rank_strings(take(backend, strings, rows), -sorter.runs.view(np.int64))
+            sorter.order[sorter.tied] = rows.take(order)
+    return xp.arange(len(strings)) if sorter.order is None else sorter.order

@@ -11,7 +11,7 @@ key seldom has to fetch it.
 
 import zlib
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -67,18 +67,18 @@ def _big_endian(data: Array, at: int, count: int) -> int:
 
 
 @register_jitable
-def _round(state: int, lane: int) -> int:
-    return _rotate(state + lane * _P2, 31) * _P1
+def _round(state: int, lane: int, factor: int) -> int:
+    return _rotate(state + lane * factor, 31) * _P1
 
 
 @register_jitable
 def _merge(state: int, lane: int) -> int:
-    return (state ^ _round(uint64(0), lane)) * _P1 + _P4
+    return (state ^ _round(uint64(0), lane, _P2)) * _P1 + _P4
 
 
 @register_jitable
-def _absorb(state: int, lane: int) -> int:
-    return _rotate(state ^ _round(uint64(0), lane), 27) * _P1 + _P4
+def _absorb(state: int, lane: int, factor: int) -> int:
+    return _rotate(state ^ _round(uint64(0), lane, factor), 27) * _P1 + _P4
 
 
 @register_jitable
@@ -91,7 +91,7 @@ def _avalanche(state: int) -> int:
 @register_jitable
 def hash_integer(value: int) -> int:
     """XXH64, seed 0, of the 8 little-endian bytes."""
-    return _avalanche(_absorb(_P5 + uint64(8), uint64(value)))
+    return _avalanche(_absorb(_P5 + uint64(8), uint64(value), _P2))
 
 
 def hash_words(words: list[Any]) -> Any:
@@ -100,30 +100,30 @@ def hash_words(words: list[Any]) -> Any:
     if whole:
         lanes = [uint64(x % 2**64) for x in (int(_P1) + int(_P2), int(_P2), 0, -int(_P1))]
         for i, word in enumerate(words[:whole]):
-            lanes[i % 4] = _round(lanes[i % 4], word)
+            lanes[i % 4] = _round(lanes[i % 4], word, _P2)
         a, b, c, d = lanes
         state = reduce(_merge, lanes, _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18))
-    return _avalanche(reduce(_absorb, words[whole:], state + uint64(8 * len(words))))
+    return _avalanche(reduce(partial(_absorb, factor=_P2), words[whole:], state + uint64(8 * len(words))))
 
 
 @register_jitable
 def hash_bytes(data: Array, at: int, end: int, seed: int) -> int:
-    """XXH64 of `data[at:end]`."""
-    length = end - at
+    """Of `data[at:end]`, and with seed 0 XXH64. Any other changes a factor too, or some keys would always collide."""
+    length, factor = end - at, _P2 ^ (uint64(seed) << uint64(1))
     state = uint64(seed) + _P5
     if length >= 32:
         a, b, c, d = uint64(seed) + _P1 + _P2, uint64(seed) + _P2, uint64(seed), uint64(seed) - _P1
         while at + 32 <= end:
-            a = _round(a, _little_endian(data, at, 8))
-            b = _round(b, _little_endian(data, at + 8, 8))
-            c = _round(c, _little_endian(data, at + 16, 8))
-            d = _round(d, _little_endian(data, at + 24, 8))
+            a = _round(a, _little_endian(data, at, 8), factor)
+            b = _round(b, _little_endian(data, at + 8, 8), factor)
+            c = _round(c, _little_endian(data, at + 16, 8), factor)
+            d = _round(d, _little_endian(data, at + 24, 8), factor)
             at += 32
         state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
         state = _merge(_merge(_merge(_merge(state, a), b), c), d)
     state += uint64(length)
     while at + 8 <= end:
-        state = _absorb(state, _little_endian(data, at, 8))
+        state = _absorb(state, _little_endian(data, at, 8), factor)
         at += 8
     if at + 4 <= end:
         state = _rotate(state ^ (_little_endian(data, at, 4) * _P1), 23) * _P2 + _P3
@@ -147,10 +147,12 @@ def pack_string(data: Array, at: int, end: int, seed: int) -> int:
 
 
 @register_jitable
-def word_at(i: int, words: Array, offsets: Array, data: Array, start: int, count: int) -> None:
-    """`count` bytes of string i from `start` on, the first highest, with zeros past its end."""
-    at = offsets[i] + start
-    words[i] = _big_endian(data, at, min(count, offsets[i + 1] - at)) >> uint64(64 - 8 * count)
+def word_at(i: int, words: Array, rows: Array, offsets: Array, data: Array, start: int) -> None:
+    """A string's 7 bytes from `start` on, the first highest, and below them how many it has left, up to 8."""
+    at = offsets[rows[i]] + start
+    left = max(min(offsets[rows[i] + 1] - at, 8), 0)
+    leading = _big_endian(data, at, 8) if left == 8 else _big_endian(data, at, left)
+    words[i] = (leading >> uint64(8) << uint64(4)) | uint64(left)
 
 
 @register_jitable

@@ -121,11 +121,11 @@ def codes_of(backend: Backend, column: Column) -> tuple[Array, int]:
     return backend.fill(codes, column.valid, index.size), index.size + 1
 
 
-def hash_rows(backend: Backend, by: Sequence[Column]) -> Array:
+def hash_rows(backend: Backend, by: Sequence[Column], salt: int) -> Array:
     """uint64 that are equal where the keys are."""
     mixed = backend.xp.zeros(len(by[0].values), np.uint64)
     for column in by:
-        hashes = keys.hash_by_value(backend, column.values)
+        hashes = keys.salted_hash(backend, column.values, salt)
         mixed *= np.uint64(0x9E3779B185EBCA87)
         mixed += hashes if column.valid is None else hashes * column.valid
     return mixed

@@ -4,7 +4,7 @@ import numpy as np
 
 from etlcli.backends import keys
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Column, Strings
+from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.backends.ordering import inverse
 
@@ -26,8 +26,5 @@ def value_words(backend: Backend, column: Column) -> Array:
         return packed.words
     index, positions = KeyIndex(backend, None), backend.xp.empty(len(column.values), np.int32)
     index.add(Column(column.values), out=positions)
-    distinct = index.values()
-    assert isinstance(distinct, Strings)
-    return inverse(backend.xp, keys.string_order(backend, distinct, backend.xp.zeros(index.size, np.int64))).take(
-        positions
-    )
+    order = keys.rank_order(backend, index.values(), backend.xp.zeros(index.size, np.int64))
+    return inverse(backend.xp, order).take(positions)

@@ -50,11 +50,13 @@ def counts(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 
 
 def size(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
     from dask.utils import parse_bytes
 
     try:
-        if text is None or (count := parse_bytes(text)) > 0:
-            return None if text is None else count
+        if (count := parse_bytes(text)) > 0:
+            return count
     except (ValueError, OverflowError):
         pass
     raise click.BadParameter(f"{text!r} is not a size such as 800MB or 2GiB")
@@ -193,6 +195,7 @@ how_to_run = all_of(
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option("--gpus", callback=_gpus, metavar="all|0,1", help="Start a worker on each of these GPUs."),
+    click.option("--profile", is_flag=True, help="Show where the time and memory went."),
 )
 
 

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and a few plain lines anywhere else."""
 
+import logging
 import sys
 import threading
 import time
@@ -37,6 +38,11 @@ class _Meter:
 
 
 class ConsoleProgress(Progress):
+    def __init__(self) -> None:
+        compiling = logging.getLogger("etlcli.compiling")
+        compiling.setLevel(logging.INFO)
+        compiling.handlers, compiling.propagate = [logging.StreamHandler()], False
+
     @contextmanager
     def stage(self, name: str, rows: int | None) -> Iterator[Counter]:
         meter, lock = _Meter(rows), threading.Lock()

@@ -10,6 +10,7 @@ from etlcli.engine.reader import Cold, KeptIds, Reader, Runs
 from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import codable, copies_in, input_names, lineage, rows_of
 from etlcli.expr.evaluate import uses_of
+from etlcli.expr.fusion import fusions_in
 from etlcli.expr.nodes import Apply, Expr, Grouping, Hash, Lookup, Probe, walk
 
 
@@ -45,10 +46,12 @@ class Readers:
         cold = {node: each for node, each in self.cold.items() if node in uses}
         uses.update(cold.keys())
         kept = {node: runs for node, runs in self.kept.items() if node in uses}
+        fusions = fusions_in(roots, known, uses) if engine.is_worth_fusing else {}
         return Reader(
             engine.workspace,
             reading,
             uses,
+            fusions,
             cuts,
             stored,
             kept,

@@ -131,7 +131,7 @@ class _ClusterRunner(Runner):
         with self.progress.stage(name, rows) as counter:
             self._client.subscribe_topic(topic, lambda event: counter.advance(event[1]))
             try:
-                yield Stage(topic, device, counter._replace(advance=_Reporter(topic)), run)
+                yield Stage(name, device, counter._replace(advance=_Reporter(topic)), run, topic)
             finally:
                 self._client.unsubscribe_topic(topic)
 

@@ -7,7 +7,7 @@ They and the vocabularies are spilled by hash, matched a shard at a time, and th
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from etlcli.backends.key_index import KeyIndex
 from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import Partition, even_edges
 from etlcli.progress import Advance, advance_by
-from etlcli.stats.key_file import Checksum, KeyFile
-from etlcli.store.key_spill import KeyWriter, read_all_keys, read_keys, spilling_keys, table_bytes_for
+from etlcli.stats.key_file import KeyFile
+from etlcli.store.key_spill import read_all_keys, read_keys, spilling_keys, table_bytes_for
 from etlcli.store.spill import SpillReader, discard
 from etlcli.store.workspace import Workspace
 
@@ -91,9 +91,7 @@ def resolve(engine: Engine, name: str, colds: Sequence[Cold], scan: Scan, partit
         ]
         results = stage.compute(spilling + asking)
         spilled, asked = results[:task_count], results[task_count:]
-        for i, cold in enumerate(colds):
-            cold.vocabulary.verify(workspace, sum(checksums[i] for _, checksums in spilled))
-        key_files, question_files = ([path for paths, _ in part for path in paths] for part in (spilled, asked))
+        key_files, question_files = list(chain(*spilled)), [path for paths, _ in asked for path in paths]
         firsts = list(accumulate((counts[i] for i in range(len(colds)) for _, counts in asked), initial=0))
         rows_per_shard = engine.dataset.rows / 2 / edges[-1]
         by_shard = partial(advance_by, stage.advance, rows_per_shard)
@@ -126,28 +124,16 @@ def _vocabulary_slices(colds: Sequence[Cold], tasks: int) -> list[list[range]]:
 
 def _spill_vocabularies(
     workspace: Workspace, colds: Sequence[Cold], shards: Sequence[range], slices: Sequence[range], advance: Advance
-) -> tuple[list[str], list[int]]:
-    """Also returns these slices' parts of the checksums."""
+) -> list[str]:
     with spilling_keys(workspace) as writer:
-        checksums = [
-            _spill_slice(workspace, writer, *each, advance) if each[2] else 0
-            for each in zip(colds, shards, slices, strict=True)
-        ]
-    return writer.paths, checksums
-
-
-def _spill_slice(
-    workspace: Workspace, writer: KeyWriter, cold: Cold, shards: range, rows: range, advance: Advance
-) -> int:
-    checksum = Checksum(workspace.backend, rows.start)
-    for values in cold.vocabulary.read(workspace, rows):
-        hot = min(max(cold.hot_size - checksum.next_position, 0), len(values))
-        ids = workspace.backend.xp.arange(hot, len(values), dtype=np.int32)
-        ids += cold.vocabulary.first_id + checksum.next_position
-        writer.add(keys.between(values, hot, len(values)), ids, shards)
-        checksum.add(values)
-        advance(0)
-    return checksum.total
+        for cold, own, rows in zip(colds, shards, slices, strict=True):
+            at = max(rows.start, cold.hot_size)
+            for values in cold.vocabulary.read(workspace, range(at, rows.stop)) if at < rows.stop else ():
+                ids = workspace.backend.xp.arange(len(values), dtype=np.int32) + (cold.vocabulary.first_id + at)
+                writer.add(values, ids, own)
+                at += len(values)
+                advance(0)
+    return writer.paths
 
 
 def _spill_questions(

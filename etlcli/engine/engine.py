@@ -21,8 +21,12 @@ from etlcli.store import remote_parquet
 from etlcli.store.workspace import Workspace
 
 _SMALLEST_TASK_ROWS = 1 << 16
+_WORTH_A_CALL_ROWS, _WIDE_VALUE_BYTES = 1 << 15, 256
+"""Each column costs some calls for each batch, so a batch of many narrow ones outgrows the cache if memory allows."""
 _SAMPLE_ROWS = 256
 _SAMPLE_FILES = 3
+_WORTH_FUSING_VALUES = 10_000_000
+"""On fewer, compiling a loop the first time would take far longer than it saves."""
 
 
 class Engine:
@@ -40,7 +44,9 @@ class Engine:
         least = max(self.budget.capacity.least_task_bytes // max(self.row_bytes(self._widths), 1), _SMALLEST_TASK_ROWS)
         few = self.budget.capacity.grouping_threads
         self.grouping_threads = min(few * len(processes), self.threads) if few else self.threads
+        self.fit_threads = min(2 * self.grouping_threads, self.threads)
         self.least_task_rows = min(settings.batch_rows or least, least)
+        self.is_worth_fusing = device == "cpu" and dataset.rows * len(dataset.types) >= _WORTH_FUSING_VALUES
         self.workspace = Workspace(device, draft.spill, fitted, self.budget.batch_bytes, self.budget.table_bytes)
 
     def over(self, dataset: Dataset) -> "Engine":
@@ -77,7 +83,10 @@ class Engine:
         widest = max([gained // 4, *(self._widths[name] for name in columns)])
         working = 3 * width + 16 * widest + 12 * self.row_bytes(counted)
         capacity = self.budget.capacity
-        rows = min(capacity.batch_rows, capacity.batch_bytes // width, self.budget.streaming_bytes // working)
+        fastest = max(
+            capacity.batch_bytes // width, _WORTH_A_CALL_ROWS if width < _WIDE_VALUE_BYTES * len(columns) else 0
+        )
+        rows = min(capacity.batch_rows, fastest, self.budget.streaming_bytes // working)
         return max(rows // copies, 1)
 
     def batch_rows(

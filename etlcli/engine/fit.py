@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from etlcli import profiling
 from etlcli.backends.column import Array
 from etlcli.engine.engine import Engine
 from etlcli.engine.partitions import Partition, partitions_at
@@ -46,6 +47,7 @@ class Request:
     subject: str  # what to put before an error
     file_stem: str
     refreshed: bool = False  # whether a newer side table replaces it at transform
+    op: str = profiling.OTHER
 
     def pooled_with(self, other: "Request") -> "Request":
         statistic = self.statistic.pooled_with(other.statistic)
@@ -94,7 +96,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     ]
     with (
         passes.readers(name, roots, partitions, [requests[key].inputs[i] for key, i in keepable]) as readers,
-        engine.stage(name) as stage,
+        engine.stage(name, threads=engine.fit_threads) as stage,
     ):
         to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
@@ -124,7 +126,9 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
 
 def _layout(passes: Passes, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:
     groups, roots = _column_groups(passes.engine, requests), [x for each in requests.values() for x in each.inputs]
-    return groups, passes.edges(roots, -(-passes.engine.threads // len(groups)), _CHECKPOINT_ROWS, 0)
+    # A few columns hold nearly all the keys, so with many threads even those that have a group each are cut up.
+    threads = passes.engine.fit_threads
+    return groups, passes.edges(roots, max(-(-threads // len(groups)), threads // 4), _CHECKPOINT_ROWS, 0)
 
 
 def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list[str]]:
@@ -148,7 +152,7 @@ def _group_count(engine: Engine, keyed: int) -> int:
     row_groups = sum(len(file.row_groups) for file in dataset.files)
     opening = _OPEN_MICROSECONDS * len(dataset.files) + _FOOTER_MICROSECONDS * row_groups
     doubling = (_CHUNK_MICROSECONDS * row_groups + _ROW_MICROSECONDS * dataset.rows) / max(opening, 1)
-    to_balance = min(engine.budget.capacity.fit_tasks_per_thread * engine.threads, doubling / 7)
+    to_balance = min(engine.budget.capacity.fit_tasks_per_thread * engine.fit_threads, doubling / 7)
     to_fit = min(table_bytes_for(keyed * dataset.rows) / engine.workspace.table_bytes, doubling)
     return int(max(to_balance, to_fit, 1))
 
@@ -165,14 +169,18 @@ def _fold(
     workspace, backend = reader.workspace, reader.workspace.backend
     accumulators = {key: request.statistic.start(workspace) for key, request in requests.items()}
     kept = {
-        key: {i: backend.xp.empty(partition.rows, np.int32) for i in range(len(request.inputs)) if (key, i) in keep}
+        key: {i: _Positions(backend.xp, partition.rows) for i in range(len(request.inputs)) if (key, i) in keep}
         for key, request in requests.items()
     }
     for evaluation in reader.batches(partition):
         at, rows = evaluation.first_row - partition.first_row, evaluation.batch.rows
         for key, request in requests.items():
-            positions = {i: whole[at : at + rows] for i, whole in kept[key].items()}
-            accumulators[key].add(list(map(evaluation.column, request.inputs)), positions)
+            positions = {i: each.room_for(at, rows) for i, each in kept[key].items()}
+            with profiling.spent_on(request.op):
+                accumulators[key].add(list(map(evaluation.column, request.inputs)), positions)
+                for i, each in kept[key].items():
+                    each.keep(at, positions[i])
+            profiling.held(request.op, accumulators[key].memory)
         del evaluation  # before the next is read
         for key in _too_large(accumulators, workspace.table_bytes):
             accumulators[key].spill()
@@ -181,9 +189,7 @@ def _fold(
     for accumulator in accumulators.values() if end_on_disk else ():
         accumulator.spill()
     return {
-        key: _Folded(
-            accumulators.pop(key).run(), partition.first_row, {i: _narrowed(x) for i, x in kept.pop(key).items()}
-        )
+        key: _Folded(accumulators.pop(key).run(), partition.first_row, {i: x.whole for i, x in kept.pop(key).items()})
         for key in requests
     }
 
@@ -200,9 +206,22 @@ def _too_large(accumulators: Mapping[str, Accumulator], room: int) -> list[str]:
     return chosen
 
 
-def _narrowed(positions: Array) -> Array:
-    largest = int(positions.max()) if len(positions) else 0
-    return positions.astype(np.min_scalar_type(-max(largest, 0) - 1), copy=False)
+class _Positions:
+    """Of a partition's rows, in the narrowest type that has held them so far."""
+
+    def __init__(self, xp: Any, rows: int) -> None:
+        self._xp, self.whole = xp, xp.empty(rows, np.int8)
+
+    def room_for(self, at: int, rows: int) -> Array:
+        return self.whole[at : at + rows] if self.whole.dtype == np.int32 else self._xp.empty(rows, np.int32)
+
+    def keep(self, at: int, positions: Array) -> None:
+        if self.whole.dtype == np.int32 or not len(positions):
+            return
+        if (largest := int(positions.max())) > np.iinfo(self.whole.dtype).max:
+            earlier, self.whole = self.whole[:at], self._xp.empty(len(self.whole), np.min_scalar_type(-largest - 1))
+            self.whole[:at] = earlier
+        self.whole[at : at + len(positions)] = positions
 
 
 def _finish(
@@ -211,9 +230,9 @@ def _finish(
     folded = [_Folded(*fold[key]) for fold in folds]
     kept_inputs = set.intersection(*(set(part.positions) for part in folded))
     try:
-        fit, ranks, spent = request.statistic.finish(
-            workspace, [part.run for part in folded], request.file_stem, bool(kept_inputs)
-        )
+        with profiling.spent_on(request.op):
+            runs = [part.run for part in folded]
+            fit, ranks, spent = request.statistic.finish(workspace, runs, request.file_stem, bool(kept_inputs))
     except EtlError as error:
         raise EtlError(f"{request.subject} {error}") from None
     note.write(fit.model_dump())

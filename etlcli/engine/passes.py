@@ -34,8 +34,6 @@ from etlcli.store.spill import MOST_SHARDS_AT_ONCE, Size, discard
 
 _GROUPING_ROW_BYTES = 80
 _SCAN_TASKS_PER_THREAD = 4
-_REMEMBERED_BATCHES = 7
-"""The most input that stays in memory for a later pass, so that large inputs do not take more."""
 
 
 class KeptRun(NamedTuple):
@@ -96,7 +94,8 @@ class Passes:
         engine, own = self.engine, set(roots)
         later = set(input_names((x for x in self._roots if x not in own), {*done, *known})) - self._remembered.keys()
         names = [name for name in input_names(roots, known) if name in later]
-        most = _REMEMBERED_BATCHES * engine.workspace.batch_bytes - self._bytes_of(self._remembered)
+        most = engine.budget.capacity.remembered_batches * engine.workspace.batch_bytes
+        most -= self._bytes_of(self._remembered)
         fits = engine.runner.is_local and self._bytes_of(names) <= min(self.room // 2, most)
         return {name: [] for name in names} if fits else {}
 
@@ -219,7 +218,8 @@ class Passes:
         tasks, most_rows = _SCAN_TASKS_PER_THREAD * engine.grouping_threads, 64 * engine.budget.capacity.batch_rows
         partitions = partitions_at(engine.dataset, self.edges(roots, tasks, most_rows, start))
         with self.readers(None, roots, partitions, nodes) as readers:
-            scans = [partial(_scan, readers.of(roots), roots, partition) for partition in partitions]
+            reader = readers.of(roots)
+            scans = [partial(_scan, reader, roots, partition) for partition in partitions]
             return _Result(exchange(engine, stage, scans, work, _number_bits(rows), self.room), labels)
 
     def _probed(self, probes: list[Probe]) -> Probed:
@@ -231,7 +231,9 @@ class Passes:
     def _grouped(self, grouping: Grouping, outputs: list[Across]) -> Grouped:
         engine, rows = self.engine, self.engine.dataset.rows * copies_in(grouping.parent)
         limits = Limits.of(engine, grouping.subject, _GROUPING_ROW_BYTES + sum(2 * (x.width or 8) for x in outputs))
-        work = Grouped(grouping, outputs, _number_bits(grouping.parent), Ranges(0, HASHES, 1), limits)
+        work = Grouped(
+            grouping, outputs, _number_bits(grouping.parent), Ranges(0, HASHES, 1), limits, engine.workspace.salt
+        )
         width = engine.row_bytes(input_names(work.operands)) + 8 * len(work.operands)
         to_fit = 5 * limits.cost(Size(rows, rows * width)) // (4 * max(engine.workspace.table_bytes, 1))
         to_share = min(engine.grouping_threads, rows // engine.least_task_rows)

@@ -11,6 +11,7 @@ from functools import cache
 from itertools import pairwise
 from operator import itemgetter
 
+from etlcli import profiling
 from etlcli.backends import columns, keys
 from etlcli.backends.column import Array, Batch, Column
 from etlcli.engine.cold_keys import Answers
@@ -19,7 +20,9 @@ from etlcli.engine.partitions import Partition, Reading
 from etlcli.engine.resident import Resident
 from etlcli.engine.sampling import Sampler
 from etlcli.expr.evaluate import Evaluation
+from etlcli.expr.fusion import Fusion
 from etlcli.expr.nodes import Expr, Lookup
+from etlcli.expr.profiled import evaluation_of, op_of
 from etlcli.store.spill import SpillReader
 from etlcli.store.workspace import Workspace
 
@@ -43,6 +46,7 @@ class Reader:
     workspace: Workspace
     reading: Reading
     uses: Mapping[Expr, int]
+    fusions: Mapping[Expr, Fusion]
     cuts: Sequence[int]  # input rows where a batch must end, so that its stored results fit in memory
     stored: Sequence[tuple[Stored, Mapping[Expr, int]]]  # each with the nodes that its columns are
     kept: Mapping[Lookup, KeptIds]
@@ -62,11 +66,12 @@ class Reader:
                 batch.columns[name] = self._recalled(earlier, start, start + batch.rows)
             known: dict[Expr, Column] = {}
             for node, runs in self.kept.items():
-                known[node] = self._gathered(runs, start, start + batch.rows)
+                with profiling.spent_on(op_of(node)):
+                    known[node] = self._gathered(runs, start, start + batch.rows)
             for read, nodes in readers:
                 block = read(start, start + batch.rows)
                 known |= {node: block[i] for node, i in nodes.items()}
-            evaluation = Evaluation(backend, tables, self.uses, batch, start, known)
+            evaluation = evaluation_of(self.fusions, backend, tables, self.uses, batch, start, known)
             for node in self.cold:  # Every batch must take its answers, whether or not it comes to need them.
                 evaluation.column(node)
             yield evaluation

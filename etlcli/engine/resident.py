@@ -10,7 +10,7 @@ from etlcli.backends import keys
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.expr.nodes import Lookup, Probe, Whole
-from etlcli.stats.key_file import KEYS, KeyFile
+from etlcli.stats.key_file import KeyFile
 from etlcli.store.workspace import Workspace
 
 _T = TypeVar("_T")
@@ -78,10 +78,7 @@ class Resident:
 
 
 def loaded_column(workspace: Workspace, table: KeyFile, name: str) -> Column:
-    [column] = table.read_columns(workspace, [name], range(table.rows))
-    if name == KEYS:
-        table.verify_keys(workspace, [keys.between(column.values, 0, table.size)])
-    return column
+    return table.read_columns(workspace, [name], range(table.rows))[0]
 
 
 def loaded_index(workspace: Workspace, vocabulary: KeyFile, size: int) -> KeyIndex:
@@ -89,8 +86,6 @@ def loaded_index(workspace: Workspace, vocabulary: KeyFile, size: int) -> KeyInd
     backend, parts = workspace.backend, list(vocabulary.read(workspace, range(size)))
     values = keys.concatenate(backend, parts) if parts else backend.xp.empty(0, np.int64)
     del parts
-    if size == vocabulary.size:  # Otherwise those who spill the rest check it.
-        vocabulary.verify_keys(workspace, [values])
     return KeyIndex.of(backend, values)
 
 

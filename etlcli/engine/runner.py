@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from etlcli import profiling
 from etlcli.backends import Device, load_backend
 from etlcli.progress import Counter, Progress
 from etlcli.store.journal import Journal, Note
@@ -23,21 +24,27 @@ class Stage:
     """Tasks under one progress bar. They must be picklable, and safe to run twice."""
 
     def __init__(
-        self, name: str, device: Device | None, counter: Counter, run: Callable[[Graph, list[Any]], Any]
+        self,
+        name: str,
+        device: Device | None,
+        counter: Counter,
+        run: Callable[[Graph, list[Any]], Any],
+        prefix: str = "",
     ) -> None:
+        """`prefix` keeps its tasks' keys apart from those of other jobs on a cluster."""
         self.skip = counter.skip
         self.advance = counter.advance
         """Tasks call this after each batch, which is also where they stop once another has failed."""
-        self._name, self._device, self._run = name, device, run
+        self._name, self._prefix, self._device, self._run = name, prefix or name, device, run
         self._graph: dict[tuple[str, int], Task] = {}
 
     def add(self, function: Callable[..., Any], after: "Sequence[TaskRef] | None" = None) -> "TaskRef":
         """With `after`, the function is called with the list of those tasks' results."""
         from dask.task_spec import List, Task, TaskRef
 
-        key = (self._name, len(self._graph))
+        key = (self._prefix, len(self._graph))
         self._graph[key] = Task(
-            key, partial(_on_device, self._device, function), *([] if after is None else [List(*after)])
+            key, partial(_on_device, self._name, self._device, function), *([] if after is None else [List(*after)])
         )
         return TaskRef(key)
 
@@ -53,8 +60,11 @@ class Stage:
         return list(self._run(self._graph, [task.key for task in wanted])) if wanted else []
 
 
-def _on_device(device: Device | None, function: Callable[..., _T], *results: Any) -> _T:
-    with load_backend(device).task_scope() if device else nullcontext():
+def _on_device(stage: str, device: Device | None, function: Callable[..., _T], *results: Any) -> _T:
+    if device is None:  # Only parsing has none.
+        with profiling.task(stage, profiling.READ, int):
+            return function(*results)
+    with (backend := load_backend(device)).task_scope(), profiling.task(stage, profiling.OTHER, backend.finished):
         return function(*results)
 
 

@@ -1,12 +1,14 @@
 """How to run. None of it changes a result."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from typing import Literal
 
+from etlcli import profiling
 from etlcli.backends import Device, host, load_backend
 from etlcli.engine.budget import Process, measure_process
 from etlcli.engine.runner import Runner
@@ -15,6 +17,8 @@ from etlcli.progress import Progress
 
 _VALUES_PER_CORE_DURING_GPU_START = 100_000_000
 """What one core gets through in the few seconds that loading CUDA takes."""
+_SCALING = 0.85
+"""More cores gain as this power of their number."""
 _HOST_BYTES_FOR_CUDA = 4 << 30
 
 
@@ -28,6 +32,7 @@ class Settings:
     spill_dir: str | None = None
     scheduler: str | None = None
     gpus: str | None = None
+    profile: bool = False
     progress: Progress = field(default_factory=Progress)
 
     @contextmanager
@@ -40,7 +45,19 @@ class Settings:
         with self._started() as runner:
             if self.device == "gpu" or self.gpus:
                 runner.in_each_process(_require_gpu)
-            yield runner
+            with self._profiled(runner) if self.profile else nullcontext():
+                yield runner
+
+    @contextmanager
+    def _profiled(self, runner: Runner) -> Iterator[None]:
+        profiling.start()  # Here too, since the plan's nodes are to be labelled.
+        runner.in_each_process(profiling.start)
+        try:
+            yield
+        finally:
+            processes = runner.in_each_process(profiling.stop)
+            profiling.stop()
+        self.progress.show(profiling.report(processes))
 
     @contextmanager
     def _started(self) -> Iterator[Runner]:
@@ -67,7 +84,7 @@ class Settings:
             return "cpu" if self.device == "cpu" else "gpu"
         if not all(runner.in_each_process(_has_gpu_extra)):
             reason = "the gpu extra is not installed"
-        elif runner.is_local and values < _VALUES_PER_CORE_DURING_GPU_START * (self.workers or host.cores()):
+        elif runner.is_local and values < self._values_during_gpu_start():
             reason = "this input takes less time than starting a GPU"
         elif self.memory_limit and self.memory_limit < _HOST_BYTES_FOR_CUDA:
             reason = "CUDA alone would take most of --memory-limit"
@@ -81,6 +98,11 @@ class Settings:
                 return "gpu"
         self.progress.note(f"Using the CPU: {reason}.")
         return "cpu"
+
+    def _values_during_gpu_start(self) -> int:
+        if "etlcli.backends.gpu.backend" in sys.modules:
+            return _VALUES_PER_CORE_DURING_GPU_START // 10
+        return int(_VALUES_PER_CORE_DURING_GPU_START * min(self.workers or host.cores(), host.cores()) ** _SCALING)
 
 
 def _has_gpu_extra() -> bool:

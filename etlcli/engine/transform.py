@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from etlcli import profiling
 from etlcli.backends.column import Batch, Column
 from etlcli.engine import shuffle
 from etlcli.engine.batching import growth
@@ -78,7 +79,8 @@ class _Transformer:
     advance: Advance
 
     def write(self, sink: Sink | MatrixSink, parts: list[Part], partition: Partition) -> Written:
-        return self._measured(partial(sink.write, parts), partition)
+        with profiling.spent_on(profiling.WRITE):
+            return self._measured(partial(sink.write, parts), partition)
 
     def scatter(self, order: shuffle.Order, first_row: int, partition: Partition) -> Written:
         def scattered(batches: Iterator[Batch]) -> dict[str, int]:
@@ -86,7 +88,8 @@ class _Transformer:
             on_host = (workspace.backend.to_record_batch(batch, self.shape.schema) for batch in batches)
             return dict.fromkeys(order.scatter(workspace, on_host, first_row), 0)
 
-        return self._measured(scattered, partition)
+        with profiling.spent_on(profiling.SPILL):
+            return self._measured(scattered, partition)
 
     def _measured(self, consume: Any, partition: Partition) -> Written:
         workspace, names, rows, lengths = self.reader.workspace, self.shape.schema.names, 0, dict[str, list[int]]()
@@ -103,7 +106,7 @@ class _Transformer:
                         _widen(lengths, name, [int(sizes.min()), int(sizes.max()), len(column.values)])
                 yield Batch(rows_in(block), dict(zip(names, block, strict=True)))
 
-        named = consume(batches())
+        named = consume(profiling.each_spent_on(profiling.OTHER, batches()))
         return Written(named, rows, lengths)
 
     def _blocks(self, partition: Partition) -> Iterator[Block]:
@@ -238,4 +241,5 @@ def _write_rows(
             yield Batch.of(batch)
             advance(len(batch))
 
-    return sink.write(parts, batches())
+    with profiling.spent_on(profiling.WRITE):
+        return sink.write(parts, profiling.each_spent_on(profiling.SPILL, batches()))

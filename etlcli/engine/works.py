@@ -13,9 +13,10 @@ from etlcli.backends.segments import hash_rows
 from etlcli.engine.exchange import Limits, Ranges, in_memory_sizes
 from etlcli.engine.resident import Resident
 from etlcli.errors import BadValue
-from etlcli.expr.evaluate import Evaluation, uses_of
+from etlcli.expr.evaluate import uses_of
 from etlcli.expr.functions import aggregates
 from etlcli.expr.nodes import Across, Expr, Grouping, Probe, Whole
+from etlcli.expr.profiled import evaluation_of
 from etlcli.store.parcels import Block, Delivery, coalesced
 from etlcli.store.workspace import Workspace
 
@@ -46,6 +47,7 @@ class Grouped:
     number_bits: int
     ranges: Ranges
     limits: Limits
+    salt: int
 
     @cached_property
     def operands(self) -> list[Expr]:
@@ -54,7 +56,7 @@ class Grouped:
         return _sent([*grouping.by, *grouping.order, grouping.alone, *arguments])
 
     def keys(self, backend: Backend, block: Block) -> Array:
-        hashes = hash_rows(backend, [block[self.operands.index(key)] for key in self.grouping.by])
+        hashes = hash_rows(backend, [block[self.operands.index(key)] for key in self.grouping.by], self.salt)
         if self.grouping.alone is not None and (alone := block[self.operands.index(self.grouping.alone)].array).any():
             hashes = backend.xp.where(alone, keys.xxh64(backend, block[-1].array), hashes)
         return (hashes >> np.uint64(2)).view(np.int64)
@@ -74,7 +76,9 @@ class Grouped:
             *self.outputs,
             Across(grouping, "", aggregates.any_value, (numbers,)) if grouping.regroups else numbers,
         ]
-        evaluation = Evaluation(workspace.backend, Resident(workspace), uses_of(roots, known), Batch(0, {}), 0, known)
+        evaluation = evaluation_of(
+            {}, workspace.backend, Resident(workspace), uses_of(roots, known), Batch(0, {}), 0, known
+        )
         return list(map(evaluation.column, roots))
 
 

@@ -75,7 +75,6 @@ def _write_keys(subject: Subject, folder: str, table: KeyFile) -> None:
     def parts() -> Iterator[Any]:
         return table.read(workspace, range(table.size))
 
-    table.verify_keys(workspace, parts())
     if dtypes.is_text(dtype):
         texts: Iterator[Strings] = (keys.between(part, 0, len(part)) for part in parts())
         _write(folder, f"{table.stem}.text", "uint8", (part.data for part in texts))

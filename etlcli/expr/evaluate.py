@@ -149,7 +149,8 @@ class Evaluation:
 
     def _call(self, node: Call) -> Column:
         """One plain loop, since on a few rows this costs more than the arithmetic."""
-        arguments, valid, lists = [], None, None
+        arguments: list[Any] = []
+        valid, lists = None, None
         for item in node.arguments:
             if isinstance(item, Expr):
                 x = self._column(item)
@@ -159,8 +160,9 @@ class Evaluation:
                     valid = x.valid if valid is None else valid & x.valid
             else:
                 arguments.append(item)
-        function = self.backend.log1p if node.function == "log1p" else getattr(self._xp, node.function)
-        return Column(function(*arguments), valid, lists)
+        if node.function == "log1p":  # Of a narrow integer it would be a narrow float.
+            arguments[0] = arguments[0].astype(np.float64, copy=False)
+        return Column(getattr(self._xp, node.function)(*arguments), valid, lists)
 
     def _evaluated(self, arguments: Sequence[Any]) -> list[Any]:
         return [self._column(item) if isinstance(item, Expr) else item for item in arguments]

@@ -27,8 +27,13 @@ Function = Literal[
 class Expr:
     @property
     def operands(self) -> list["Expr"]:
-        values = (item for value in vars(self).values() for item in (value if isinstance(value, tuple) else [value]))
-        return [value for value in values if isinstance(value, Expr)]
+        found = []
+        for value in vars(self).values():
+            if isinstance(value, Expr):
+                found.append(value)
+            elif isinstance(value, tuple):
+                found += [item for item in value if isinstance(item, Expr)]
+        return found
 
     def __add__(self, other: "Expr | Number") -> "Expr":
         return call("add", self, other)

@@ -12,7 +12,7 @@ from etlcli.backends.key_index import KeyIndex
 from etlcli.engine.resident import Resident, loaded_column, loaded_index
 from etlcli.expr.nodes import Expr, Lookup, Probe, Whole, walk
 from etlcli.online.cache import mapped
-from etlcli.stats.key_file import KEYS, KeyFile
+from etlcli.stats.key_file import KEYS, Checksum, KeyFile, in_hex
 from etlcli.store.workspace import Workspace
 
 _MAPPED_FROM_BYTES = 1 << 18
@@ -57,7 +57,11 @@ class Tables(Resident):
 
     def index(self, table: KeyFile) -> KeyIndex:
         def arrays() -> Mapping[str, Array]:
-            return loaded_index(self.workspace, table, table.size).as_arrays()
+            index, checksum = loaded_index(self.workspace, table, table.size), Checksum(backend)
+            checksum.add(index.values())
+            if in_hex(checksum.total) != table.checksum:  # Other workflows find the index in the cache by it.
+                raise table.changed(self.workspace.fitted)
+            return index.as_arrays()
 
         backend = self.workspace.backend
         return self._loaded(lambda: KeyIndex.from_arrays(backend, _shared(table, KEYS, "index", arrays)), table.file)

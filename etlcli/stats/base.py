@@ -63,6 +63,10 @@ class Statistic(ABC, Generic[FitT]):
         """One statistic for the inputs of both. Raises EtlError if they do not go together."""
         raise NotImplementedError
 
+    def could_give(self, fit: FitT) -> bool:
+        """Whether a stored fit has the shape that ops rely on."""
+        return True
+
     @abstractmethod
     def start(self, workspace: Workspace) -> Accumulator: ...
 

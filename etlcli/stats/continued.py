@@ -13,7 +13,7 @@ from etlcli.backends.column import Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.stats.base import Finished
 from etlcli.stats.counts import Counter, Counts, CountsRun
-from etlcli.stats.key_file import KEYS, Checksum, KeyFile, batch_rows_for
+from etlcli.stats.key_file import KEYS, KeyFile, batch_rows_for
 from etlcli.stats.ranking import Counted
 from etlcli.stats.vocabulary import Rare, Vocabulary, write_vocabulary
 from etlcli.store.key_spill import KeyWriter, read_keys, spilling_keys
@@ -53,15 +53,11 @@ class Continued(Counts):
         return Finished(vocabulary, spent=[path for each in counted for path in each.spilled])
 
     def _blocks(self, workspace: Workspace, stored: KeyFile, counts: bool = True) -> Iterator[Any]:
-        """In the new keys' type, which may be wider. It raises at the end if the file is not the one fitted."""
-        workspace, checksum = replace(workspace, fitted=self.earlier_folder), Checksum(workspace.backend)
+        """In the new keys' type, which may be wider."""
         widened = stored.model_copy(update={"key_type": dtypes.name_of(self.key_type)})
-        for block in widened.blocks(workspace, [KEYS, "count"] if counts else [KEYS], range(stored.size)):
-            if counts:
-                checksum.add(block[0].values)
+        names = [KEYS, "count"] if counts else [KEYS]
+        for block in widened.blocks(replace(workspace, fitted=self.earlier_folder), names, range(stored.size)):
             yield [column.values for column in block]
-        if counts:
-            stored.verify(workspace, checksum.total)
 
     def _shard_rows(self, workspace: Workspace) -> int:
         return max(batch_rows_for(workspace, 1, 0), -(-self.earlier.size // MOST_SHARDS_AT_ONCE))

@@ -108,22 +108,26 @@ class Counts(Statistic[Vocabulary]):
             vocabulary = write_vocabulary(workspace, file_stem, self.key_type, self.first_id, ranked, rows, present)
             return self._with_rare(workspace, vocabulary, rare)
 
-        rare = Rare(workspace)
-        if (whole := self._ranked_in_memory(workspace, counted, rare)) is None:
+        rare, xp = Rare(workspace), backend.xp
+        positions = list[Array]() if want_ranks and not spilled else None
+        if (whole := self._merged_in_memory(workspace, counted, positions)) is None:
             return Finished(written(self._ranked_on_disk(workspace, counted, rare)), spent=spilled)
-        values, vocabulary = whole[0], written(iter([whole]))
-        if spilled or not want_ranks:
+        order = self._order_of(workspace, whole, rare)
+        vocabulary = written(iter([(keys.take(backend, whole[0], order), whole[1].take(order))]))
+        if positions is None:
             return Finished(vocabulary, spent=spilled)
-        index = KeyIndex.of(backend, keys.between(values, 0, vocabulary.size))
-        seen = (backend.xp.empty(0, np.int8) if run.values is None else run.values for run in counted)
-        return Finished(vocabulary, [index.find(Column(distinct), 0, -1, -1) for distinct in seen])
+        ranks = xp.full(len(whole[1]), -1, np.int32)
+        ranks[order[: vocabulary.size]] = xp.arange(vocabulary.size, dtype=np.int32)
+        of_runs = (backend.gather(ranks, own) for own in positions) if positions else iter([ranks])
+        return Finished(vocabulary, [ranks[:0] if run.counts is None else next(of_runs) for run in counted])
 
     def ranked(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], rare: Rare | None = None
     ) -> Iterator[Counted]:
         """The keys by falling count and rising value, in parts that fit in memory. `rare` gets those left out."""
-        whole = self._ranked_in_memory(workspace, counted := [CountsRun(*run) for run in runs], rare)
-        return self._ranked_on_disk(workspace, counted, rare) if whole is None else iter([whole])
+        if (whole := self._merged_in_memory(workspace, counted := [CountsRun(*run) for run in runs])) is None:
+            return self._ranked_on_disk(workspace, counted, rare)
+        return iter([keys.by_falling_count(workspace.backend, *self._frequent(workspace, whole, rare, hold=True))])
 
     def _with_rare(self, workspace: Workspace, vocabulary: Vocabulary, rare: Rare) -> Vocabulary:
         """An update needs their counts, unless there is no room for another key anyway."""
@@ -132,9 +136,12 @@ class Counts(Statistic[Vocabulary]):
         rare.discard()
         return vocabulary.model_copy(update={"rare": stored, "is_full": is_full})
 
-    def _ranked_in_memory(self, workspace: Workspace, counted: list[CountsRun], rare: Rare | None) -> Counted | None:
-        whole = self._merged_in_memory(workspace, counted)
-        return whole and keys.by_falling_count(workspace.backend, *self._frequent(workspace, whole, rare, hold=True))
+    def _order_of(self, workspace: Workspace, whole: Counted, rare: Rare) -> Array:
+        """Where the frequent keys are, by rank."""
+        order = keys.rank_order(workspace.backend, *self._frequent(workspace, whole, rare, hold=True))
+        return (
+            order if self.min_count <= 1 else workspace.backend.xp.flatnonzero(whole[1] >= self.min_count).take(order)
+        )
 
     def _ranked_on_disk(self, workspace: Workspace, counted: list[CountsRun], rare: Rare | None) -> Iterator[Counted]:
         def frequent() -> Iterator[tuple[Counted, float]]:
@@ -145,13 +152,16 @@ class Counts(Statistic[Vocabulary]):
 
         return rank_in_parts(workspace, frequent())
 
-    def _merged_in_memory(self, workspace: Workspace, counted: list[CountsRun]) -> Counted | None:
+    def _merged_in_memory(
+        self, workspace: Workspace, counted: list[CountsRun], positions: list[Array] | None = None
+    ) -> Counted | None:
+        """If there is more than one run, `positions` gets for each where its keys are in the result."""
         held, spilled = _held_and_spilled(counted)
         if len(held) == 1 and not spilled:
             return held[0]
         if (reader := SpillReader(spilled)).size(_SHARDS).rows:
             return None
-        return self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
+        return self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)), positions)
 
     def _merged_on_disk(self, workspace: Workspace, counted: list[CountsRun]) -> Iterator[tuple[Counted, float]]:
         held, spilled = _held_and_spilled(counted)
@@ -161,14 +171,19 @@ class Counts(Statistic[Vocabulary]):
         finally:
             discard(own)
 
-    def _merged(self, workspace: Workspace, parts: Iterator[Counted]) -> Counted | None:
+    def _merged(
+        self, workspace: Workspace, parts: Iterator[Counted], positions: list[Array] | None = None
+    ) -> Counted | None:
         """None if the distinct keys outgrow a task's memory."""
         index = KeyIndex(workspace.backend, self._dtype)
         step = max(workspace.batch_bytes // 32, 1)
         for values, counts in parts:
+            if positions is not None:
+                positions.append(workspace.backend.xp.empty(len(counts), np.int32))
             for start in range(0, len(counts), step):
                 end = min(start + step, len(counts))
-                index.add(Column(keys.between(values, start, end)), counts[start:end])
+                out = positions[-1][start:end] if positions else None
+                index.add(Column(keys.between(values, start, end)), counts[start:end], out)
                 if _memory_of(index) > workspace.table_bytes and index.size > 1:
                     return None
         return index.values(), index.counts()
@@ -227,5 +242,5 @@ def _spill(workspace: Workspace, parts: Iterable[Counted], shards: range) -> lis
 def _of_hash(workspace: Workspace, part: Counted, remainder: int, divisor: int) -> Counted:
     if divisor == 1:
         return part
-    beyond_shard = keys.hash_by_value(workspace.backend, part[0]) // np.uint64(len(_SHARDS))
+    beyond_shard = keys.salted_hash(workspace.backend, part[0], workspace.salt) // np.uint64(len(_SHARDS))
     return keys.where(workspace.backend, *part, beyond_shard % np.uint64(divisor) == remainder)

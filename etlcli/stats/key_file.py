@@ -1,7 +1,10 @@
 """A Parquet file of the fitted workflow with a row for each key, in the column `value`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,10 +33,12 @@ KEYS = ""
 class KeyFile(Fit):
     file: str
     key_type: str
-    first_id: int
-    size: int = Field(description="The number of keys.")
-    text_bytes: int = Field(description="The length of all string keys together.")
+    first_id: int = Field(ge=0, lt=2**31)
+    size: int = Field(ge=0, lt=2**31, description="The number of keys.")
+    text_bytes: int = Field(ge=0, lt=2**63, description="The length of all string keys together.")
     checksum: str = Field(description="The sum of XXH64(key) * (2 * position + 1), modulo 2^64, in hex.")
+    file_bytes: int
+    sha256: str = Field(description="Of the file.")
 
     @property
     def rows(self) -> int:
@@ -65,6 +70,14 @@ class KeyFile(Fit):
             raise EtlError(
                 f"{folder}/{self.file}: this {getattr(self, 'kind', 'file')} of the fitted workflow is missing"
             )
+        if entry.size != self.file_bytes:
+            raise self.changed(folder)
+        return entry
+
+    def intact(self, folder: str) -> files.Entry:
+        """Every byte is checked, once in each process."""
+        if _sha256_of(entry := self.entry(folder)) != self.sha256:
+            raise self.changed(folder)
         return entry
 
     def read(self, workspace: Workspace, rows: range) -> Iterator[Array | Strings]:
@@ -83,26 +96,29 @@ class KeyFile(Fit):
             list(map(self.stored, names)),
             sum(map(self.bytes_of, names)),
         )
-        file = remote_parquet.describe(KeyFile.entry(self, folder))
+        file = remote_parquet.describe(self.intact(folder))
         if any(field.name not in file.types for field in fields) or file.rows != self.rows:
             raise self.changed(folder)
         pieces = [Piece(file, rows.start, len(rows))]
         for batch in workspace.read(pieces, pa.schema(fields), batch_rows_for(workspace, self.size, size)):
             yield [batch.columns[field.name] for field in fields]
 
-    def verify(self, workspace: Workspace, total: int) -> None:
-        """`total` is the sum of the `Checksum`s of all the keys."""
-        if in_hex(total) != self.checksum:
-            raise self.changed(workspace.folder_of(self.file))
-
-    def verify_keys(self, workspace: Workspace, parts: Iterable[Array | Strings]) -> None:
-        checksum = Checksum(workspace.backend)
-        for values in parts:
-            checksum.add(values)
-        self.verify(workspace, checksum.total)
-
     def changed(self, folder: str) -> EtlError:
         return EtlError(f"{folder}/{self.file}: is not the file that was fitted; it was changed")
+
+
+def _sha256_of(entry: files.Entry) -> str:
+    return _known_sha256(entry, None if files.is_remote(entry.path) else os.stat(entry.path).st_ctime_ns)
+
+
+@lru_cache(1 << 12)
+def _known_sha256(entry: files.Entry, changed_at: int | None) -> str:
+    return files.sha256(entry)
+
+
+def stamp_of(path: str) -> dict[str, Any]:
+    """What a `KeyFile` records of its file's bytes."""
+    return {"file_bytes": (entry := files.entry(path)).size, "sha256": _sha256_of(entry)}
 
 
 def batch_rows_for(workspace: Workspace, rows: int, text_bytes: int) -> int:
@@ -116,8 +132,8 @@ def in_hex(checksum: int) -> str:
 class Checksum:
     """Depends on every key and its position, and not on how the file encodes them."""
 
-    def __init__(self, backend: Backend, first_position: int = 0) -> None:
-        self._backend, self.total, self.next_position = backend, 0, first_position
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.total, self.next_position = backend, 0, 0
 
     def add(self, values: Array | Strings) -> None:
         start, self.next_position = self.next_position, self.next_position + len(values)

@@ -46,16 +46,14 @@ def _merged(a: _Run, b: _Run) -> _Run:
 
 class _Sums(Accumulator):
     def __init__(self, backend: Backend) -> None:
-        self._xp, self._run = backend.xp, _Run()
+        self._backend, self._run = backend, _Run()
 
     def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
         for column in inputs:
             self._add(column)
 
     def _add(self, column: Column) -> None:
-        xp = self._xp
-        values = column.array
-        values = (values if column.valid is None else values[column.valid]).astype(np.float64, copy=False)
+        xp, values = self._backend.xp, self._backend.present(column).astype(np.float64, copy=False)
         if not len(values):
             return
         with np.errstate(all="ignore"):  # `finish` reports infinities.

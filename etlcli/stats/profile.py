@@ -119,3 +119,4 @@ class Profile(BaseModel):
 
     rows: int
     columns: dict[str, ColumnProfile]
+    sha256: str = Field("", description="As in the manifest.")

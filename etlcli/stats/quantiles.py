@@ -46,7 +46,9 @@ class _Sorter(Accumulator):
 
     def add(self, inputs: Sequence[Column], positions: Mapping[int, Array]) -> None:
         for column in inputs:
-            self._waiting.append(column.array.copy() if column.valid is None else column.array[column.valid])
+            self._waiting.append(
+                column.array.copy() if column.valid is None else self._workspace.backend.present(column)
+            )
         if 16 * sum(map(len, self._waiting)) >= self._workspace.batch_bytes:
             self._sort()
 
@@ -108,6 +110,9 @@ class Quantiles(Statistic[QuantilesFit]):
     fractions: tuple[Fraction, ...]
 
     fit_type = QuantilesFit
+
+    def could_give(self, fit: QuantilesFit) -> bool:
+        return len(fit.values) == len(self.fractions) and fit.edges == sorted(fit.edges)
 
     def start(self, workspace: Workspace) -> Accumulator:
         return _Sorter(workspace, self.dtype)

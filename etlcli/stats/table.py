@@ -16,14 +16,13 @@ from etlcli.backends.column import Array, Batch, Column
 from etlcli.backends.files import PLAIN_ENCODED, Encoding
 from etlcli.errors import EtlError
 from etlcli.stats.base import Accumulator, Finished, Statistic, rounded
-from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, in_hex
+from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, in_hex, stamp_of
 from etlcli.store import files
 from etlcli.store.key_spill import text_bytes_of
 from etlcli.store.parcels import Block, Delivery, Parcel, coalesced, packing, rows_in
 from etlcli.store.workspace import Workspace
 
 _ROW_GROUP_ROWS = 1 << 18
-_CHECKED_BYTES = 4 << 20
 
 
 class TableColumn(BaseModel):
@@ -31,7 +30,7 @@ class TableColumn(BaseModel):
 
     stored_as: str = Field(description="Its name in the file.")
     type: str
-    bytes: int = Field(description="In memory.")
+    bytes: int = Field(ge=0, lt=2**63, description="In memory.")
 
 
 class Table(KeyFile):
@@ -39,7 +38,6 @@ class Table(KeyFile):
     file: Annotated[str, Field(pattern=r"^tables/[A-Za-z0-9_-]+\.pqt$")]
     has_missing_key: bool = Field(description="Whether one more row, the last, is that of the missing key.")
     columns: dict[str, TableColumn]
-    fingerprint: str = Field(description="Of the file's size and bytes; of a sample of them, above 4 MiB.")
     summary: list[str | float] = Field(description="Of each column's values, for the workflow's id.")
 
     @property
@@ -56,11 +54,6 @@ class Table(KeyFile):
 
     def bytes_of(self, name: str) -> int:
         return self.columns[name].bytes if name in self.columns else super().bytes_of(name)
-
-    def entry(self, folder: str) -> files.Entry:
-        if files.fingerprint(entry := super().entry(folder), _CHECKED_BYTES) != self.fingerprint:
-            raise self.changed(folder)
-        return entry
 
 
 class Collector(Accumulator):
@@ -99,6 +92,14 @@ class Listing(Statistic[Table]):
     first_id: int = 0
 
     fit_type = Table
+
+    def could_give(self, fit: Table) -> bool:
+        def alike(a: pa.DataType, b: pa.DataType) -> bool:
+            """An input may have other widths than in the fit, or have had no values there."""
+            kinds = {(pa.types.is_list(x), dtypes.is_text(dtypes.element(x))) for x in (a, b)}
+            return len(kinds) == 1 or pa.null() in (dtypes.element(a), dtypes.element(b))
+
+        return all(name in fit.columns and alike(fit.stored(name).type, x) for name, x in self.types.items())
 
     def start(self, workspace: Workspace) -> Accumulator:
         return Collector(workspace)
@@ -149,8 +150,8 @@ class Listing(Statistic[Table]):
                 name: TableColumn(stored_as=stored, type=dtypes.name_of(dtype), bytes=size)
                 for (name, dtype), stored, size in described
             },
-            fingerprint=files.fingerprint(files.entry(f"{workspace.folder_of(file)}/{file}"), _CHECKED_BYTES),
             summary=[summary.result() for summary in summaries],
+            **stamp_of(f"{workspace.folder_of(file)}/{file}"),
         )
         return Finished(table, spent=[path for spilled, _ in runs for path in spilled])
 

@@ -12,7 +12,7 @@ from etlcli import dtypes
 from etlcli.backends import keys
 from etlcli.backends.column import Batch, Column
 from etlcli.backends.files import DELTA_ENCODED, PLAIN_ENCODED, Encoding
-from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, batch_rows_for, in_hex
+from etlcli.stats.key_file import SUFFIX, Checksum, KeyFile, batch_rows_for, in_hex, stamp_of
 from etlcli.stats.ranking import Counted
 from etlcli.store import files
 from etlcli.store.key_spill import read_keys, spilling_keys, text_bytes_of
@@ -130,4 +130,5 @@ def write_vocabulary(
         missing_count=rows - present,
         rare_count=present - occurrences,
         checksum=in_hex(checksum.total),
+        **stamp_of(f"{workspace.folder_of(file)}/{file}"),
     )

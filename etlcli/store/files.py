@@ -27,6 +27,7 @@ _RETRY_SECONDS = (0.5, 2.0, 5.0)
 _FINAL_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
 _SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|\?[^/]*=")  # A password may hold a slash, as AWS's do.
 _SAMPLES = 16
+_HASHED_AT_ONCE = 4 << 20
 _LOCAL = LocalFileSystem()
 
 
@@ -147,6 +148,13 @@ def fingerprint(entry: Entry, sampled_bytes: int) -> str:
     for start, end in spans:
         digest.update(read_bytes(entry.path, start, end))
     return digest.hexdigest()[:32]
+
+
+def sha256(entry: Entry) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, entry.size, _HASHED_AT_ONCE):
+        digest.update(read_bytes(entry.path, start, min(start + _HASHED_AT_ONCE, entry.size)))
+    return digest.hexdigest()
 
 
 def open_stream(path: str, size: int) -> IO[bytes]:

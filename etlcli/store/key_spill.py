@@ -43,7 +43,8 @@ class KeyWriter:
             end = min(start + step, len(values))
             part = keys.between(values, start, end)
             if isinstance(shards, range):
-                chosen = (keys.hash_by_value(backend, part) % np.uint64(len(shards))).astype(np.int32) + shards.start
+                hashes = keys.salted_hash(backend, part, self._workspace.salt)
+                chosen = (hashes % np.uint64(len(shards))).astype(np.int32) + shards.start
             else:
                 chosen = shards[start:end]
             columns = [part, numbers[start:end]]

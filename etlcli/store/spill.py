@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from etlcli import profiling
 from etlcli.backends.arrow import from_numpy
 from etlcli.backends.column import Array
 from etlcli.store import files
@@ -61,6 +62,7 @@ class SpillWriter:
 
     def add_grouped(self, batch: pa.RecordBatch, groups: Groups) -> None:
         """For a large batch that is in the order of `groups` already. It is written at once."""
+        profiling.held(profiling.SPILL, lambda: batch.nbytes)
         if not self._index:
             local = self._stack.enter_context(files.writing(self._path, self._workspace.spill))
             self._schema, self._file = batch.schema, self._stack.enter_context(pa.OSFile(local, "wb"))
@@ -68,7 +70,8 @@ class SpillWriter:
             self._stream.write_batch(batch[:0])  # puts the schema out of the way
         for shard, (start, end) in zip(groups.shards, pairwise([*groups.starts, len(batch)]), strict=True):
             at = self._file.tell()
-            self._stream.write_batch(batch[start:end])
+            with profiling.spent_on(profiling.SPILL):
+                self._stream.write_batch(batch[start:end])
             self._index.append((shard, at, self._file.tell() - at, end - start))
 
     def _flush(self) -> None:
@@ -124,7 +127,8 @@ class SpillReader:
                 if held and held_bytes + length > batch_bytes:
                     yield _emptied(held)
                     held_bytes = 0
-                message = pa.py_buffer(files.read_bytes(path, start, start + length))
+                with profiling.spent_on(profiling.SPILL):
+                    message = pa.py_buffer(files.read_bytes(path, start, start + length))
                 held.append(pa.ipc.read_record_batch(message, schema))
                 held_bytes += length
         if held:

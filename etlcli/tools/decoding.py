@@ -1,7 +1,7 @@
 """Ids back to the values that they stand for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import pyarrow as pa
@@ -25,7 +25,6 @@ from etlcli.ops.base import Feature
 from etlcli.ops.keys import fetched
 from etlcli.stats.key_file import KEYS, KeyFile
 from etlcli.store import files
-from etlcli.store.workspace import Workspace
 from etlcli.tools.reading import engine_over
 from etlcli.workflow.fitted import Fitted, load_schema, output_schemas
 from etlcli.workflow.planner import Situation
@@ -50,11 +49,6 @@ class Decoder:
         self.tables = {
             x.file: x for x in fitted.manifest.statistics.values() if isinstance(x, KeyFile) and x.file in used
         }
-
-    def verify(self, workspace: Workspace) -> None:
-        """A vocabulary too large to hold is read in slices, which no checksum covers."""
-        for table in self.tables.values():
-            table.verify_keys(workspace, table.read(workspace, range(table.size)))
 
     def outputs(self, fields: Sequence[Field]) -> list[Feature]:
         outputs = [
@@ -112,7 +106,6 @@ def decode(
             fields, engine = engine_over(source, source.names, (), settings, runner, draft, fitted.folder)
             outputs = decoder.outputs(list(fields.values()))
             layout.check(outputs, output.path)
-            runner.in_one_process(partial(decoder.verify, replace(engine.workspace, device="cpu")))
             (passes := Passes(engine)).expect([x for _, x in outputs], {}, 0)
             write_output(passes, outputs, layout, lineage, "decode")
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from etlcli import dtypes
 from etlcli.errors import EtlError
-from etlcli.stats.key_file import KEYS, KeyFile
+from etlcli.stats.key_file import KEYS, KeyFile, stamp_of
 from etlcli.stats.ranking import Counted
 from etlcli.stats.vocabulary import Vocabulary, write_vocabulary
 from etlcli.store import files
 from etlcli.store.workspace import Workspace
 from etlcli.workflow.fitted import MANIFEST_FILE, PROFILE_FILE, Fitted, Manifest, copy_files, parsed_manifest
+from etlcli.workflow.seal import sealed
 
 DELTA_FOLDER = "delta"
 
@@ -69,13 +70,15 @@ def apply_deltas(base: Fitted, folders: Sequence[str], target: Path) -> None:
             copy_files([last.file], homes[newest], str(target))
             continue
         sizes = [fit.size - (own[i - 1].size if i else 0) for i, fit in enumerate(own)]
-        pieces = (fit.model_copy(update={"size": size}) for fit, size in zip(own, sizes, strict=True))
+        # No manifest describes a delta's own file. The checksum of all the keys vouches for it below.
+        stamps = [stamp_of(f"{homes[i]}/{fit.file}") if i and sizes[i] > 0 else {} for i, fit in enumerate(own)]
+        pieces = (fit.model_copy(update={"size": sizes[i], **stamps[i]}) for i, fit in enumerate(own))
         keys = (
             x for home, fit in zip(homes, pieces, strict=True) for x in _keys(home, fit, last.key_type, range(fit.size))
         )
         written = write_vocabulary(workspace, last.stem, dtypes.from_name(last.key_type), last.first_id, keys, 0, 0)
         if written.checksum != last.checksum:
             raise EtlError(f"the delta does not give the keys of {last.file} that its manifest promises")
-        statistics[key] = last.model_copy(update={"rare": None})
+        statistics[key] = last.model_copy(update={"rare": None, **stamp_of(f"{target}/{last.file}")})
     copy_files([PROFILE_FILE], base.folder, str(target))
-    (target / MANIFEST_FILE).write_text(chain[-1].model_copy(update={"statistics": statistics}).model_dump_json())
+    (target / MANIFEST_FILE).write_bytes(sealed(chain[-1].model_copy(update={"statistics": statistics})))

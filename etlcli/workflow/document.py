@@ -1,6 +1,7 @@
 """A YAML document that knows the line of each of its parts."""
 
 import posixpath
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -44,6 +45,10 @@ def parse_yaml(text: str, name: str) -> Any:
 def _measured(node: Any, name: str, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
     """Its values and its depth, through aliases."""
     if not isinstance(node, MappingNode | SequenceNode):
+        if node and re.search("[\ud800-\udfff]", node.value):
+            raise EtlError(
+                f"{name}:{node.start_mark.line + 1}: has half of a surrogate pair; write the character itself"
+            )
         return 1, 0
     if id(node) not in known:
         known[id(node)] = 1, MAX_DEPTH  # for an alias within its own anchor

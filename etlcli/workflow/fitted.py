@@ -33,6 +33,7 @@ from etlcli.workflow.document import Document
 from etlcli.workflow.graph import Graph, build_graph
 from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import Columns, Situation, make_plan
+from etlcli.workflow.seal import require_intact, sealed
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -101,6 +102,7 @@ class Manifest(BaseModel):
         description="By node, op number and column or group, joined with `/`; a shared vocabulary by `/` and its name."
     )
     output: OutputSchema
+    sha256: str = pydantic.Field("", description="Of the other fields, in order, as compact ASCII JSON.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,10 +133,11 @@ class Fitted:
 
     def profile(self) -> Profile:
         try:
-            return Profile.model_validate_json(files.read_bytes(path := f"{self.folder}/{PROFILE_FILE}"))
+            data = json.loads(files.read_bytes(path := f"{self.folder}/{PROFILE_FILE}"))
+            return Profile.model_validate(require_intact(data))
         except FileNotFoundError:
             raise EtlError(f"{path}: this profile of the fitted workflow is missing") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise _damaged(path, error) from None
 
     def read_columns(self, graph: Graph) -> list[str]:
@@ -177,12 +180,12 @@ def save_fitted(
         }
     )
     _require_files(manifest, folder)
-    files.write_bytes(f"{folder}/{MANIFEST_FILE}", f"{manifest.model_dump_json(indent=2)}\n".encode(), sync=True)
+    files.write_bytes(f"{folder}/{MANIFEST_FILE}", sealed(manifest, indent=2), sync=True)
     return schema
 
 
 def save_profile(folder: str, profile: Profile) -> None:
-    files.write_bytes(f"{folder}/{PROFILE_FILE}", f"{profile.model_dump_json()}\n".encode(), sync=True)
+    files.write_bytes(f"{folder}/{PROFILE_FILE}", sealed(profile), sync=True)
 
 
 def _type_name(dtype: pa.DataType) -> str:
@@ -217,7 +220,7 @@ def parsed_manifest(content: bytes, path: str) -> Manifest:
         version = data.get("format_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise EtlError(f"{path}: has format version {version}, and this etl reads {FORMAT_VERSION}; upgrade etl")
-        return Manifest.model_validate(data)
+        return Manifest.model_validate(require_intact(data))
     except (ValueError, RecursionError) as error:
         raise _damaged(path, error) from None
 

@@ -5,6 +5,7 @@ Planning reads no rows. It is repeated after each pass of a fit, with the statis
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from etlcli.engine.fit import Request
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.functions import basic
 from etlcli.expr.nodes import Expr, Grouping, Input, Picked, Rows, SourceRows, Take, Unfitted, apply
+from etlcli.expr.profiled import label
 from etlcli.fields import Field, Tag
 from etlcli.ops.base import Feature, Group, Op, Role, SideTable, features_in
 from etlcli.selectors import select
@@ -131,6 +133,7 @@ class _Planner:
                     groups = op.apply(groups, context) if groups else groups
                 except EtlError as error:
                     raise self.document.error((*path, "ops", i), f"{type(op).__name__} {error}") from None
+                label((x for group in groups for _, x in group), context.op_name)
                 self.steps.append(((*path, "ops", i), op, groups))
         result: dict[str, Feature] = {}
         for field, expr in (feature for group in groups for feature in group):
@@ -204,6 +207,10 @@ class _Context:
     def subject(self) -> str:
         return f"{self._planner.document.place(self._path)}: {type(self._op).__name__}"
 
+    @property
+    def op_name(self) -> str:
+        return f"{type(self._op).__name__} ({self._path[1]})"
+
     def column(self, name: str) -> Feature:
         if found := self._previous.get(name) or self.visible.get(name):
             return found
@@ -240,7 +247,9 @@ class _Context:
             subject=f'{self.subject} of "{name}"',
             file_stem=self._stem(name),
             refreshed=scope == "table",
+            op=self.op_name,
         )
+        label(request.inputs, request.op)
         if key in requests:
             if scope != "workflow":
                 raise EtlError(f'has two statistics named "{name}"; set name_sep, or move one to another node')
@@ -252,10 +261,11 @@ class _Context:
         fit: Any = self._planner.fits.get(key)
         if fit is None:
             return Unfitted(key)
-        try:  # The manifest holds a plug-in's own kind of statistic as plain data.
-            return fit if isinstance(fit, statistic.fit_type) else statistic.fit_type.model_validate(fit.model_dump())
-        except ValueError:
-            raise EtlError(f'finds its statistic "{key}" damaged') from None
+        with suppress(ValueError):  # The manifest holds a plug-in's own kind of statistic as plain data.
+            fit = fit if isinstance(fit, statistic.fit_type) else statistic.fit_type.model_validate(fit.model_dump())
+            if statistic.could_give(fit):
+                return fit
+        raise EtlError(f'finds its statistic "{key}" damaged')
 
     def _stem(self, name: str) -> str:
         """The number keeps apart names that differ only in case or in what a file name cannot hold."""

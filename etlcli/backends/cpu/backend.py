@@ -1,7 +1,6 @@
 """The CPU backend."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +9,9 @@ from etlcli.backends import arrow_parquet, host
 from etlcli.backends.arrow import to_arrow
 from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
-from etlcli.backends.cpu import kernels
+from etlcli.backends.cpu import formulas, kernels
 from etlcli.backends.files import Piece
+from etlcli.backends.formula import Formula
 
 
 class CpuBackend(Backend):
@@ -20,7 +20,9 @@ class CpuBackend(Backend):
     kernels = kernels
 
     def capacity(self, memory_limit: int | None) -> Capacity:
-        return Capacity(host.cores(), batch_bytes=48 << 20, batch_rows=1 << 18, fit_tasks_per_thread=8)
+        # Threads take turns at Python's share of the work, which comes with each batch. So many need larger ones.
+        scale = min(max(host.cores() // 4, 1), 4)
+        return Capacity(host.cores(), batch_bytes=scale * 48 << 20, batch_rows=scale << 18, fit_tasks_per_thread=8)
 
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
@@ -38,19 +40,6 @@ class CpuBackend(Backend):
         # Arrow's pool keeps its pages. The C library returns them, and faulting them in again costs more than a copy.
         return np.frombuffer(pa.allocate_buffer(count * dtype.itemsize), dtype, count)
 
-    def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
-        # Sorting values is vectorised and several times as fast as finding an order, and there are few distinct
-        # counts. So split by count, with a radix sort for the small ones, and sort each count's words in place.
-        small = np.minimum(counts, 0xFFFF).astype(np.uint16)
-        order = np.argsort(~small, kind="stable")
-        large = order[: np.count_nonzero(small == 0xFFFF)]
-        large[:] = large[np.argsort(-counts[large])]
-        words, counts = words[order], counts[order]
-        edges = np.flatnonzero(counts[1:] != counts[:-1]) + 1
-        for start, end in pairwise([0, *edges.tolist(), len(words)]):
-            words[start:end].sort()
-        return words, counts
-
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
         import pyarrow.compute as pc
 
@@ -58,12 +47,14 @@ class CpuBackend(Backend):
         order = pc.sort_indices(pa.record_batch(columns), [("count", "descending"), ("key", "ascending")])
         return np.from_dlpack(order).view(np.int64)
 
-    def log1p(self, values: Array) -> Array:
-        if values.dtype not in (np.int32, np.int64):
-            return super().log1p(values)
-        logs = np.empty(len(values))
-        kernels.log1p_integers(logs, values)
-        return logs
+    def computed(self, formula: Formula, given: Sequence[Column], stored: np.dtype | None) -> Column | None:
+        return formulas.computed(formula, given, stored)
+
+    def present(self, column: Column) -> Array:
+        if column.valid is None:
+            return column.array
+        kept = np.empty_like(column.array)
+        return kept[: kernels.keep_valid(kept, column.array, column.valid)]
 
     def fill(self, values: Array, valid: Array, filler: float) -> Array:
         if values.dtype.kind in "iu" and not filler:

@@ -1,6 +1,5 @@
 """The CPU's loops. They release the GIL, and compile once to a cache on disk."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FunctionType
@@ -13,6 +12,7 @@ from numba.extending import intrinsic
 
 from etlcli.backends import rows
 from etlcli.backends.column import Array
+from etlcli.backends.compiling import compiled
 from etlcli.backends.kernels import Keys, Table
 
 _AHEAD = 16
@@ -22,8 +22,7 @@ _BLOCK = 1024
 
 
 def _kernel(loop: Callable[..., Any]) -> Any:
-    # No loop allocates, so reference counting can go; it would cost two atomics for each array and call.
-    return njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(rows.tied_to_this_file(loop))
+    return compiled(rows.tied_to_this_file(loop))
 
 
 @intrinsic
@@ -172,6 +171,33 @@ def _guess(
     return int64(missed)
 
 
+@_kernel
+def _fetch_long(
+    positions: Array,
+    misses: Array,
+    slots: Array,
+    seed: int,
+    stored_words: Array,
+    stored_offsets: Array,
+    stored_data: Array,
+    size: int,
+    words: Array,
+) -> None:
+    """Asks for the bytes that these rows will be compared with, which are three cache misses away."""
+    for i in misses:
+        slot, tag = rows.home_slot(words[i], seed, slots), rows.tag_of(words[i], seed, slots)
+        while slots[slot] != 0 and not rows.has_tag(slots[slot], tag, slots):
+            slot = rows.next_slot(slot, slots)
+        positions[i] = rows.position_in(slots[slot], slots)
+        _prefetch(stored_words, int64(positions[i]))
+        _prefetch(stored_offsets, int64(positions[i]))
+    for i in misses:
+        if 0 <= positions[i] < size:
+            start, end = stored_offsets[positions[i]], stored_offsets[positions[i] + 1]
+            for at in (start, (start + end) >> 1, end - 1):
+                _prefetch(stored_data, at)
+
+
 def find(found: Array, table: Table, keys: Keys, valid: Array, first: int, unknown: int, missing: int) -> None:
     misses = np.empty(_BLOCK, np.int32)
     _find(found, misses, table.slots, table.seed, *table.stored, *keys, valid, first, unknown, missing)
@@ -198,6 +224,9 @@ def _find(
         end = start + _BLOCK
         block = found[start:end]
         missed = _guess(block, misses, slots, seed, stored_words, words[start:end], valid[start:end], len(offsets) > 0)
+        if len(offsets) and len(stored_offsets):
+            stored, size = (stored_words, stored_offsets, stored_data), len(stored_offsets) - 1
+            _fetch_long(block, misses[:missed], slots, seed, *stored, size, words[start:end])
         for j in range(len(block)):
             block[j] = missing if block[j] < 0 else first + block[j]
         for j in range(missed):
@@ -300,6 +329,9 @@ def _insert(
         end = start + _BLOCK
         block = positions[start:end]
         missed = _guess(block, misses, slots, seed, stored_words, words[start:end], valid[start:end], len(offsets) > 0)
+        if len(offsets) and len(stored_offsets):
+            stored = (stored_words, stored_offsets, stored_data)
+            _fetch_long(block, misses[:missed], slots, seed, *stored, old_size, words[start:end])
         for j in range(missed):
             i = start + misses[j]
             word = words[i]
@@ -342,12 +374,11 @@ def gather(taken: Array, values: Array, positions: Array) -> None:
         taken[i] = values[positions[i]]
 
 
-_SMALL_LOGS = np.log1p(np.arange(4096, dtype=np.float64))
-
-
 @_kernel
-def log1p_integers(logs: Array, values: Array) -> None:
-    """Counts are mostly small, and a table is ten times as fast as the logarithm."""
-    for i in range(len(logs)):
-        value = values[i]
-        logs[i] = _SMALL_LOGS[uint64(value)] if uint64(value) < uint64(len(_SMALL_LOGS)) else math.log1p(value)
+def keep_valid(kept: Array, values: Array, valid: Array) -> int:
+    """Returns their number. NumPy would branch on every row."""
+    count = uint64(0)
+    for i in range(len(values)):
+        kept[count] = values[i]
+        count += uint64(valid[i])
+    return int64(count)

@@ -14,7 +14,7 @@ import pylibcudf as plc
 import rmm
 from rmm.allocators.cupy import rmm_cupy_allocator
 
-from etlcli.backends import arrow_parquet, host
+from etlcli.backends import arrow_parquet, compiling, host
 from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.files import Encoding, Piece, windows
@@ -37,6 +37,8 @@ class GpuBackend(Backend):
         self._device = cp.cuda.Device().id  # A trainer chooses its GPU in one thread, and others start on the first.
         os.environ.setdefault("KVIKIO_NTHREADS", str(min(8, host.cores())))
         warnings.filterwarnings("ignore", ".*Grid size .* low occupancy")  # Small inputs are not a fault.
+        if not os.path.isdir(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))):
+            compiling.announce()
         self._free_at_start: int = cp.cuda.runtime.memGetInfo()[0]  # The pool keeps what it takes.
         # One pool for cuDF and CuPy, so that neither hoards memory that the other needs.
         self._pool = rmm.mr.CudaAsyncMemoryResource()
@@ -51,7 +53,9 @@ class GpuBackend(Backend):
             allocator = rmm.mr.LimitingResourceAdaptor(self._pool, max(free, 0))
         rmm.mr.set_current_device_resource(allocator)
         identity = f"{socket.gethostname()} {cp.cuda.Device().pci_bus_id}"
-        return Capacity(min(8, host.cores()), 640 << 20, 1 << 25, 2, 128 << 20, 2, free, identity)
+        return Capacity(
+            min(8, host.cores()), 640 << 20, 1 << 25, 2, 128 << 20, 2, free, identity, remembered_batches=32
+        )
 
     @contextmanager
     def task_scope(self) -> Iterator[None]:
@@ -60,6 +64,10 @@ class GpuBackend(Backend):
                 yield
             finally:
                 stream.synchronize()
+
+    def finished(self) -> int:
+        cp.cuda.Stream.ptds.synchronize()
+        return self._free_at_start - cp.cuda.runtime.memGetInfo()[0]
 
     def to_device(self, array: Array) -> Array:
         return cp.asarray(array)
@@ -83,14 +91,12 @@ class GpuBackend(Backend):
             return column
         return super().from_series(series.to_arrow() if hasattr(series, "to_arrow") else cp.asnumpy(series), dtype)
 
-    def rank_words(self, words: Array, counts: Array) -> tuple[Array, Array]:
-        # Two stable radix sorts beat one sort that compares both columns.
-        order = _sorted_order([to_cudf(Column(words), pa.int64())])
-        order = order[_sorted_order([to_cudf(Column(-counts[order]), pa.int64())])]
-        return words[order], counts[order]
-
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
-        return _sorted_order([to_cudf(Column(-counts), pa.int64()), to_cudf(Column(strings), pa.string())])
+        table = plc.Table([to_cudf(Column(-counts), pa.int64()), to_cudf(Column(strings), pa.string())])
+        order = plc.sorting.sorted_order(
+            table, [plc.types.Order.ASCENDING] * 2, [plc.types.NullOrder.AFTER] * 2, STREAM
+        )
+        return from_cudf(order, pa.int32()).array
 
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
@@ -131,9 +137,3 @@ class _Loan:
 def _release(arrays: list[Array], device: int) -> None:
     cp.cuda.Device(device).synchronize()
     arrays.clear()
-
-
-def _sorted_order(columns: list[plc.Column]) -> Array:
-    ascending, nulls = [plc.types.Order.ASCENDING] * len(columns), [plc.types.NullOrder.AFTER] * len(columns)
-    order = plc.sorting.stable_sorted_order(plc.Table(columns), ascending, nulls, STREAM)
-    return from_cudf(order, pa.int32()).array

@@ -142,10 +142,11 @@ def _smoothed(
     total, count = 0.0, 0.0
     if positions[i] >= 0:
         # Subtracting the row's fold from the whole would leave a trace of its label in the rounding.
-        for fold in range(folds):
-            share = 0.0 if len(own) and own[i] == fold else 1.0
-            total += share * sums[uint64(2 * folds * positions[i] + fold)]
-            count += share * sums[uint64(2 * folds * positions[i] + folds + fold)]
+        first, left_out = 2 * folds * positions[i], own[i] if len(own) else folds
+        for other in range(folds - (left_out < folds)):
+            at = first + other + (other >= left_out)
+            total += sums[uint64(at)]
+            count += sums[uint64(at + folds)]
     means[i] = (total + weight * prior) / (count + weight) if count else prior
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import njit, uint64
+from numba import uint64
 
 from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Array, Strings
+from etlcli.backends.compiling import compiled
 
 _DIGITS = np.full(256, 16, np.uint8)
 _DIGITS[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
@@ -38,7 +39,7 @@ def _like(text: pa.Array, values: Array, dtype: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(dtype, len(text), [valid, pa.py_buffer(values)])
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _read_decimal(values: Array, offsets: Array, data: Array, valid: Array) -> int:
     """Returns the kinds that it found."""
     found = 0
@@ -66,7 +67,7 @@ def _read_decimal(values: Array, offsets: Array, data: Array, valid: Array) -> i
     return found
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _read_hex(values: Array, offsets: Array, data: Array, valid: Array) -> bool:
     for i in range(len(values)):
         at, end, value, seen = offsets[i], offsets[i + 1], uint64(0), uint64(0)

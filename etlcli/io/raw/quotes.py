@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from etlcli.backends.column import Array
+from etlcli.backends.compiling import compiled
 
 
 class Quoted(NamedTuple):
@@ -30,7 +30,7 @@ def find_quoted(data: bytes | bytearray, delimiter: bytes, quote: bytes, escape:
     return Quoted(starts[:count], ends[:count])
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _pair_up(starts: Array, ends: Array, places: Array, data: Array, delimiter: Array, quote: int) -> int:
     """A quote opens a field only at its start, so counting quotes would not do: 5" is plain text."""
     count, inside, literal = 0, False, -1
