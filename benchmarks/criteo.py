@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -42,11 +41,16 @@ def contestants(options, data, output):
     def script(name, python=sys.executable):
         return [python, PEERS / f"with_{name}.py", data, output]
 
-    if options.device == "gpu":
-        return {"etl": script("etl_gpu"), "cuDF": script("cudf"), "dask-cudf": script("dask_cudf")}
     etl = [*ETL, "run", data / "_workflow.yaml", data, "-o", output, "--device", "cpu"]
-    nvtabular = {"NVTabular": script("nvtabular", options.nvtabular)} if options.nvtabular else {}
-    return {"etl": etl, "DuckDB": script("duckdb"), "Polars": script("polars")} | nvtabular
+    offered = {
+        "DuckDB": script("duckdb"),
+        "Polars": script("polars"),
+        "NVTabular": script("nvtabular", options.nvtabular),
+        "one-core": [*etl, "--workers", 1],
+        "cuDF": script("cudf"),
+        "dask-cudf": script("dask_cudf"),
+    }
+    return {"etl": script("etl_gpu") if options.device == "gpu" else etl} | {x: offered[x] for x in options.peers}
 
 
 def generate(folder, rows, keys):
@@ -56,7 +60,7 @@ def generate(folder, rows, keys):
 def compare(options, keys, folder):
     data, output, gpu = folder / "data", folder / "output", options.device == "gpu"
     generate(data, options.rows, keys)
-    generate(folder / "small", "1000", keys)
+    generate(folder / "warm", "1000" if gpu else "300K", keys)
     print(f"\n{options.rows} rows, {keys} keys, {options.device.upper()}, {os.cpu_count()} cores\n")
     print(
         "| | Seconds | Range | Times etl's | Start-up | Peak RSS, GB | Peak device, GB | Output, MB |\n"
@@ -65,10 +69,10 @@ def compare(options, keys, folder):
     )
     # NVTabular breaks ties its own way, so only columns with few keys and no ties can have equal ids.
     checked = {False: KEYS, True: ["C6", "C13", "C17", "C19"]}
-    warm_ups = contestants(options, folder / "small", output)
+    warm_ups = contestants(options, folder / "warm", output)
     for name, command in contestants(options, data, output).items():
         is_nvtabular, runs = name == "NVTabular", []
-        # The first run, on 1,000 rows, fills the caches of compiled kernels.
+        # The first run, on few rows, fills the caches of compiled kernels.
         for each in [warm_ups[name], *[command] * (1 if is_nvtabular else options.repeats)]:
             shutil.rmtree(output, ignore_errors=True)
             runs.append(measure(each, gpu))
@@ -90,11 +94,20 @@ def compare(options, keys, folder):
     print("\nThe outputs agree.")
 
 
-def small_runs(keys, folder):
-    data = folder / "small"
-    run = [*ETL, "run", data / "_workflow.yaml", data, "-o", folder / "small-output", "--overwrite"]
-    for label, command in {"etl --help": [*ETL, "--help"], f"1,000 rows, {keys} keys": run}.items():
-        print(f"{label}: {statistics.median([measure(command).seconds for _ in range(6)][1:]):.2f} s")
+def choice_of_device(options, folder):
+    """Whole processes, since a GPU's start-up is what the choice is about."""
+    print("| Rows | CPU, s | GPU, s | auto chose | auto, s |\n" + "|---" * 5 + "|")
+    for rows in options.auto:
+        generate(data := folder / "data", rows, "int")
+        runs = {}
+        for device in ("cpu", "gpu", "auto"):
+            shutil.rmtree(output := folder / "output", ignore_errors=True)
+            runs[device] = measure([*ETL, "run", data / "_workflow.yaml", data, "-o", output, "--device", device])
+        cpu, gpu, auto = (f"{run.seconds:.1f}" for run in runs.values())
+        print(
+            f"| {rows} | {cpu} | {gpu} | {'GPU' if 'Using the GPU' in runs['auto'].printed else 'CPU'} | {auto} |",
+            flush=True,
+        )
 
 
 def main():
@@ -105,13 +118,22 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", default="/dev/shm", help="where data and outputs go while it runs")
     parser.add_argument("--nvtabular", metavar="PYTHON", help="a Python that has NVTabular 23.08, to time it too")
+    parser.add_argument(
+        "--peers", nargs="*", help="of DuckDB, Polars, one-core, cuDF and dask-cudf; by default the device's"
+    )
+    parser.add_argument("--auto", nargs="+", metavar="ROWS", help="time both devices and --device auto at these sizes")
     options = parser.parse_args()
+    if options.peers is None:
+        options.peers = {"cpu": ["DuckDB", "Polars"], "gpu": ["cuDF", "dask-cudf"]}[options.device]
+    options.peers += ["NVTabular"] * bool(options.nvtabular)
+    if options.auto:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            return choice_of_device(options, Path(folder))
     options.rows = options.rows or {"cpu": "16M", "gpu": "96M"}[options.device]
     for keys in options.keys:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             compare(options, keys, Path(folder))
-            if options.device == "cpu":
-                small_runs(keys, Path(folder))
+    return None
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import time
 from itertools import groupby
 from pathlib import Path
 
+import duckdb
 from cases import case, commands, results
 from measure import ETL, measure
 
@@ -37,7 +38,7 @@ def emptied(folder):
     return folder
 
 
-def timed(run, folder, output, repeats):
+def timed(run, folder, output, repeats, always=False):
     def once():
         emptied(output)
         start = time.perf_counter()
@@ -46,7 +47,7 @@ def timed(run, folder, output, repeats):
 
     # A long run varies little, and repeating it would take most of the suite's time.
     first = once()
-    return min([first, *(once() for _ in range(repeats - 1 if first < 3 else 0))])
+    return min([first, *(once() for _ in range(repeats - 1 if first < 3 or always else 0))])
 
 
 def size_of(output):
@@ -58,18 +59,24 @@ def compare(each, small, large, output, options):
     row, sizes, differing = {"group": each.group, "case": each.name}, {}, []
     each.prepare(small)
     each.prepare(large)
-    row["small_call"] = timed(each.in_process, small, output, 3)  # The first loads what it imports, and its kernels.
-    if options.commands:
-        for name, folder in {"small_command": small, "command": large}.items():
-            row[name] = measure([*ETL, *each.arguments(folder, emptied(output))]).process_seconds
+    row["small_call"] = timed(
+        each.in_process, small, output, 2, always=True
+    )  # The first loads what it imports, and its kernels.
     row["call"] = timed(each.in_process, large, output, options.repeats)
+    if options.commands:
+        for name, folder in {"small_command": small, "command": large}.items():  # `output` keeps the last.
+            row[name] = measure([*ETL, *each.arguments(folder, emptied(output))]).process_seconds
     size, expected = size_of(output), each.compared and each.peers and results.fingerprint(output)
     if each.floor and size and next(output.glob("part*.parquet"), None):
         fitted = output if (output / "_workflow").exists() else large / "ran"
         row["floor"] = results.floor_seconds(options.device, large / each.floor, fitted, output)
     for name, run in each.peers.items():
         timed(run, small, output, 1)
-        row[name], sizes[name] = timed(run, large, output, options.repeats), size_of(output)
+        try:
+            row[name], sizes[name] = timed(run, large, output, options.repeats), size_of(output)
+        except duckdb.InterruptException:
+            row[name] = f"over {case.MOST_SECONDS}"
+            continue
         if expected and not results.agree(expected, results.fingerprint(output), each.compared):
             differing.append(f"{each.name} ({name})")
     if size and sizes:

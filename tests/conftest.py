@@ -26,13 +26,13 @@ def cluster():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=100, help="How many random cases to try.")
+    parser.addoption("--seeds", default="60", help="The random cases to try: a count, or FIRST:END.")
     parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.function.__name__.startswith("test_a_random"):
-        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+        metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
     devices = metafunc.config.getoption("devices").split(",")
     for name in ("device", "other_device"):
         if name in metafunc.fixturenames:

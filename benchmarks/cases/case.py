@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
@@ -14,6 +15,9 @@ from cases.shapes import SHAPES
 
 from etlcli import Workflow
 from etlcli.cli.commands import etl
+
+MOST_SECONDS = 30
+"""DuckDB takes minutes over some shapes, and is then left out."""
 
 
 class Case(NamedTuple):
@@ -47,14 +51,19 @@ def connected(folder):
     with duckdb.connect(config={"preserve_insertion_order": False}) as db:
         db.execute("set enable_progress_bar = false")
         db.execute(f"create view e as from '{folder}/events/*.parquet'")
-        yield db
+        (timer := threading.Timer(MOST_SECONDS, db.interrupt)).start()
+        try:
+            yield db
+        finally:
+            timer.cancel()
 
 
 def _with_duckdb(job, folder, output):
     with connected(folder) as db:
         for table in job.tables:
             db.execute(f"create view {table} as from '{folder}/{table}.parquet'")
-        db.execute(f"copy ({job.sql}) to '{output}/part.parquet'")
+        query = job.sql(db.table("e").columns) if callable(job.sql) else job.sql
+        db.execute(f"copy ({query}) to '{output}/part.parquet'")
 
 
 def of_job(group, name, job_name, write_data, device):

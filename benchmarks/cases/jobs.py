@@ -1,12 +1,13 @@
 """A job for each op: its nodes for etl, and its query for DuckDB. `e` is the events."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Job(NamedTuple):
     columns: str
     ops: str
-    sql: str
+    sql: str | Callable  # of the input's columns
     passed: str = ""  # columns written beside the result, which tie each row to its input
     exact: bool = True  # false where contestants have their own hashes or random numbers
     nodes: str = "\n  result: {columns: COLUMNS, ops: [OPS]}"
@@ -217,12 +218,14 @@ JOBS = {
     ),
 }
 
+
+def _normalized(names):
+    moments = ", ".join(f"avg({x}) mean_{x}, stddev({x}) std_{x}" for x in names)
+    return f"select {', '.join(f'(({x} - mean_{x}) / std_{x})::float {x}' for x in names)} from e, (select {moments} from e)"
+
+
 SHAPE_JOBS = {
-    "Normalize, every column": Job(
-        "['x*']",
-        "Normalize",
-        "select ((columns('^x.*') - avg(columns('^x.*')) over ()) / stddev(columns('^x.*')) over ())::float from e",
-    ),
+    "Normalize, every column": Job("['x*']", "Normalize", _normalized),
     "Categorify, every column": Job("['x*']", "Categorify", ""),
 }
 

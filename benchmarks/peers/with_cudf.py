@@ -1,6 +1,7 @@
 """The Criteo job in cuDF, four files at a time."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 os.environ.setdefault("KVIKIO_NTHREADS", "8")
 
@@ -42,6 +43,12 @@ def mean_and_std(count, total, squares):
     return total / count, ((squares - total * total / count) / (count - 1)) ** 0.5
 
 
+def write(rows, number):
+    """Through a file object, so that each thread writes its own file."""
+    with open(f"{output}/part_{number}.parquet", "wb") as file:
+        rows.to_parquet(file, index=False)
+
+
 if __name__ == "__main__":
     files, output = paths()
     start_device(files)
@@ -63,7 +70,11 @@ if __name__ == "__main__":
             )
             for key, runs in counts.items()
         }
-        for i, part in enumerate(parts):
-            encoded(cudf.read_parquet(part), moments, vocabularies).to_parquet(
-                f"{output}/part_{i}.parquet", index=False
+        with ThreadPoolExecutor(8) as pool:
+            list(
+                pool.map(
+                    write,
+                    (encoded(cudf.read_parquet(part), moments, vocabularies) for part in parts),
+                    range(len(parts)),
+                )
             )

@@ -143,10 +143,12 @@ def fingerprint(entry: Entry, sampled_bytes: int) -> str:
     """Of a file's content: its size, and that many bytes from all over it, or all of them if it has no more."""
     length = sampled_bytes // _SAMPLES
     starts = [(entry.size - length) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
-    spans = [(at, at + length) for at in starts] if entry.size > sampled_bytes else [(None, None)]
+    spans = [(at, length) for at in starts] if entry.size > sampled_bytes else [(0, entry.size)]
     digest = hashlib.sha256(str(entry.size).encode())
-    for start, end in spans:
-        digest.update(read_bytes(entry.path, start, end))
+    with open_stream(entry.path, entry.size, buffer_bytes=length) as stream:
+        for start, count in spans:
+            stream.seek(start)
+            digest.update(stream.read(count))
     return digest.hexdigest()[:32]
 
 
@@ -157,8 +159,8 @@ def sha256(entry: Entry) -> str:
     return digest.hexdigest()
 
 
-def open_stream(path: str, size: int) -> IO[bytes]:
-    return io.BufferedReader(_Requested(path, size), 1 << 18) if is_remote(path) else open(path, "rb")
+def open_stream(path: str, size: int, buffer_bytes: int = 1 << 18) -> IO[bytes]:
+    return io.BufferedReader(_Requested(path, size), buffer_bytes) if is_remote(path) else open(path, "rb")
 
 
 class _Requested(io.RawIOBase):

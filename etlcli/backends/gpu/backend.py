@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import cupy as cp
@@ -37,7 +38,7 @@ class GpuBackend(Backend):
         self._device = cp.cuda.Device().id  # A trainer chooses its GPU in one thread, and others start on the first.
         os.environ.setdefault("KVIKIO_NTHREADS", str(min(8, host.cores())))
         warnings.filterwarnings("ignore", ".*Grid size .* low occupancy")  # Small inputs are not a fault.
-        if not os.path.isdir(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))):
+        if not any(Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser().glob("*.cubin")):
             compiling.announce()
         self._free_at_start: int = cp.cuda.runtime.memGetInfo()[0]  # The pool keeps what it takes.
         # One pool for cuDF and CuPy, so that neither hoards memory that the other needs.

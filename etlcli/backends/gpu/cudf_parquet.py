@@ -1,7 +1,9 @@
 """Parquet through cuDF, decoded and encoded on the device."""
 
+import io
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
+from typing import BinaryIO
 
 import pyarrow as pa
 import pylibcudf as plc
@@ -81,24 +83,46 @@ def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Enco
             leaf.set_encoding(_ENCODINGS[field.metadata[b"encoding"]])
         leaf.set_skip_compression(encoding.codec is None and not _gains_from_codec(field))
     codec = encoding.codec or ("snappy" if any(map(_gains_from_codec, schema)) else "none")
-    options = (
-        plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([path]))
-        .metadata(metadata)
-        .compression(plc.io.types.CompressionType[codec.upper()])
-        .row_group_size_rows(encoding.row_group_rows or _ROW_GROUP_ROWS)
-        .stats_level(plc.io.types.StatisticsFreq.STATISTICS_NONE)
-        .build()
-    )
-    try:
+    with open(path, "wb") as file:
+        options = (
+            plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([sink := _Sink(file)]))
+            .metadata(metadata)
+            .compression(plc.io.types.CompressionType[codec.upper()])
+            .row_group_size_rows(encoding.row_group_rows or _ROW_GROUP_ROWS)
+            .stats_level(plc.io.types.StatisticsFreq.STATISTICS_NONE)
+            .build()
+        )
         writer = plc.io.parquet.ChunkedParquetWriter.from_options(options, STREAM)
-        for table in chain([first], tables):
-            writer.write(table)
-        writer.close([])
-    except RuntimeError as error:
-        if "KvikIO" not in str(error):  # cuDF's file layer, which has no exception type of its own
-            raise
-        raise OSError(f"{path} cannot be written: {error}") from None
+        try:
+            for table in chain([first], tables):
+                writer.write(table)
+                sink.raise_failure()
+        finally:
+            writer.close([])  # Its destructor would, when the sink may be gone.
+        sink.raise_failure()
     return True
+
+
+class _Sink(io.IOBase):
+    """Each thread writes its own file. Given a path, cuDF's shared threads all queue for one file's lock."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._offered = file, 0
+        self._failure: BaseException | None = None
+
+    def write(self, data: memoryview) -> None:
+        self._offered += len(data)
+        try:
+            self._file.write(data)
+        except BaseException as failure:  # cuDF would print it, and go on.
+            self._failure = self._failure or failure
+
+    def tell(self) -> int:
+        return self._offered
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
 
 def _gains_from_codec(field: pa.Field) -> bool:
