@@ -60,7 +60,7 @@ def generate(folder, rows, keys):
 def compare(options, keys, folder):
     data, output, gpu = folder / "data", folder / "output", options.device == "gpu"
     generate(data, options.rows, keys)
-    generate(folder / "warm", "1000" if gpu else "300K", keys)
+    generate(folder / "warm", "4M" if gpu else "300K", keys)
     print(f"\n{options.rows} rows, {keys} keys, {options.device.upper()}, {os.cpu_count()} cores\n")
     print(
         "| | Seconds | Range | Times etl's | Start-up | Peak RSS, GB | Peak device, GB | Output, MB |\n"

@@ -47,4 +47,5 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def how_to_install(extra: str) -> str:
-    return f"run `pip install '.[{extra}]'` in etl's source folder"
+    """pip takes the extra from the etl that is installed, wherever that came from."""
+    return f"run `pip install 'etlcli[{extra}]'`"

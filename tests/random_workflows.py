@@ -46,6 +46,9 @@ class Case(NamedTuple):
         """The train rows, and the later ones."""
         both = [[row | {"_at": i} for i, row in enumerate(x.to_pylist())] for x in (self.train, self.later)]
         for number, step in enumerate(self.steps):
+            is_dropped = any("Groupby" in later.op for later in self.steps[number + 1 :])
+            if is_dropped and set(step.kinds.values()) == {MEASURE}:
+                continue  # No Groupby takes a measure, so etl never learns it, whether or not it could.
             apply = step.fit(both[0])
             results = [apply(rows, is_train) for rows, is_train in zip(both, (True, False), strict=True)]
             if step.columns is not None:

@@ -37,7 +37,7 @@ def test_a_broken_gpu_fails_at_once_and_spares_the_cpu(tmp_path):
         (tmp_path / f"{name}.py").write_text("raise OSError('libcuda.so: cannot open')")
     broken = f"sys.path.insert(0, {str(tmp_path)!r})"
     result = in_new_process(*RUN[:2], "no such input", "-o", tmp_path / "out", "--device", "gpu", before=broken)
-    assert result.returncode == 2 and "libcuda.so" in result.stderr and "pip install '.[gpu]'" in result.stderr
+    assert result.returncode == 2 and "libcuda.so" in result.stderr and "pip install 'etlcli[gpu]'" in result.stderr
     any_input_is_large = "\nfrom etlcli.engine import settings\nsettings._VALUES_PER_CORE_DURING_GPU_START = 0"
     result = in_new_process(*RUN, "-o", tmp_path / "out", before=broken + any_input_is_large)
     assert result.returncode == 0 and "Using the CPU: no usable GPU (OSError: libcuda.so" in result.stderr

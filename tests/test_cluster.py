@@ -11,6 +11,8 @@ from distributed import Client
 from events import events
 from helpers import Job, Output, Refused, close, etl, etl_process, memory_for, one_node, wait_for
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [LogOp, Normalize]}}\noutput: [k, v]"
 
 

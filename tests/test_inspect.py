@@ -100,6 +100,7 @@ def test_values_stay_text_in_the_terminal(one_job):
     assert shown.count("[red]a[/red]\\x1b[31m") == 2 and "\x1b" not in shown and "\u202e" not in shown and "██" in shown
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(one_job):
     if not (browser := shutil.which("chromium")) and not os.environ.get("CI"):
         pytest.skip("needs chromium on the PATH")

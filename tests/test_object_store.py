@@ -21,6 +21,8 @@ from etlcli.cli.commands import etl as command
 from etlcli.io import targets
 from etlcli.store import files
 
+pytestmark = pytest.mark.slow
+
 SECRET = "dummy-secret-key"
 WORKFLOW = "nodes: {k: {columns: [k, day], ops: [Categorify]}, v: {columns: [v]}}\noutput: [k, v]"
 

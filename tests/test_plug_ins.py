@@ -50,6 +50,7 @@ def installed(tmp_path_factory):
     return site
 
 
+@pytest.mark.slow
 def test_a_plug_in_works_in_yaml_on_a_cluster_and_after_loading(installed, tmp_path, device, monkeypatch):
     monkeypatch.syspath_prepend(installed)
     job, workflow = Job(tmp_path, device), one_node("Rest, Winsorize: {percent: 25}")

@@ -12,6 +12,8 @@ from etlcli.cli.commands import etl as command
 from etlcli.engine import fit
 from etlcli.store import files
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = "nodes: {k: {columns: [k*], ops: [Categorify]}, v: {columns: [v], ops: [Normalize]}}\noutput: [k, v]"
 
 

@@ -16,6 +16,8 @@ from ways import Client, eventually, served
 
 from etlcli.serving import kafka
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = """
 nodes:
   ids: {columns: [k, n, tags], ops: [Categorify]}
@@ -195,7 +197,7 @@ def test_a_new_workflow_is_swapped_in_and_a_broken_one_is_not(cpu):
         finally:
             done.set()
             asking.join()
-        assert "cannot be read as Parquet" in client.log.read_text()
+        assert "it was changed" in client.log.read_text()
     assert (
         len({(answer["workflow_id"], answer["rows"][0]["x"]) for answer in answers})
         == len({x["workflow_id"] for x in answers})

@@ -49,7 +49,7 @@ def written(job, workflow, kind, *inputs, flags=()):
 
 
 def hugectr_model(job, data, *flags):
-    etl("export", "hugectr", data, "-o", folder := job.path(), *flags)
+    etl("export", "hugectr", data, "-o", folder := job.path(), "--eval-data", data, *flags)
     with mock.patch.dict(sys.modules, hugectr=readers.Hugectr):
         module = SimpleNamespace(**runpy.run_path(str(folder / "etl_hugectr.py")))
     module.rows = lambda *source: readers.hugectr_rows(
@@ -92,6 +92,12 @@ def test_keys_widen_when_the_offsets_need_it(one_job):
     data = {"a": [1], "b": [1], "c": [1], "y": [0]}
     [(_, _, [[a], [b], [c]])] = hugectr_model(one_job, written(one_job, workflow, "hugectr", data)).rows()
     assert (b - a, c - b) == (2_000_000_000, 2_000_000_000)
+
+
+def test_the_training_rows_are_not_evaluated_on_by_default(cpu):
+    etl("generate", "-o", data := cpu.path(), "--slot-sizes", "5", "--rows", 9, "--format", "hugectr")
+    with pytest.raises(Refused, match="pass --eval-data"):
+        etl("export", "hugectr", data / "train", "-o", cpu.path())
 
 
 def test_settings_hold_for_the_evaluation_rows_and_after_a_move(one_job):

@@ -17,7 +17,7 @@ from etlcli.progress import Progress
 
 _VALUES_PER_CORE_DURING_GPU_START = 100_000_000
 """What one core gets through in the few seconds that loading CUDA takes."""
-_SCALING = 0.85
+_SCALING = 0.66
 """More cores gain as this power of their number."""
 _HOST_BYTES_FOR_CUDA = 4 << 30
 

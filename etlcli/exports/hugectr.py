@@ -38,8 +38,7 @@ def export_hugectr(
     if eval_data:
         sources["eval_source"] = (files.checked(eval_data), _like(files.checked(eval_data), schema, is_ready))
     elif sources:
-        subject.progress.warn("Without --eval-data, HugeCTR will evaluate on the training rows.")
-        sources["eval_source"] = sources["source"]
+        raise EtlError("HugeCTR needs rows to evaluate on, and its training rows would flatter it; pass --eval-data")
     # Buffers are sized once, so the lengths must hold for the rows of both.
     alike = [{field.name: field for field in each.fields} for each in [schema, *(x for _, x in sources.values())]]
     nnz = [max(subject.longest(named[field.name]) for named in alike) for field in slots]
