@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.function.__name__.startswith("test_a_random"):
+    if "seed" in metafunc.fixturenames and metafunc.function.__name__.startswith("test_a_random"):
         metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
     devices = metafunc.config.getoption("devices").split(",")
     for name in ("device", "other_device"):

@@ -73,7 +73,7 @@ class KeyIndex:
         if most > MAX_KEYS:
             raise EtlError(f"a vocabulary holds at most {MAX_KEYS:,} distinct values; use HashBucket")
         self._reserve_slots(most)
-        self._stored = self._stored._replace(words=self._grown(self._stored.words, most))
+        self._stored = self._stored._replace(words=self._grown(self._stored.words, most, zeroed=False))
         self._counts = self._grown(self._counts, most)
         valid = self._all_valid if column.valid is None else column.valid
         weights = self._unweighted if weights is None else weights
@@ -132,13 +132,14 @@ class KeyIndex:
         offsets = self._grown(self._stored.offsets, self.size + len(new) + 1)
         used = int(offsets[self.size])
         offsets[self.size : self.size + len(new) + 1] = new.offsets + used
-        data = self._grown(self._stored.data, used + len(new.data))
+        data = self._grown(self._stored.data, used + len(new.data), zeroed=False)
         data[used : used + len(new.data)] = new.data
         self._stored = Keys(self._stored.words, offsets, data)
 
-    def _grown(self, array: Array, length: int) -> Array:
+    def _grown(self, array: Array, length: int, zeroed: bool = True) -> Array:
         if length <= len(array):
             return array
-        grown = self._backend.xp.zeros(max(length, 2 * len(array)), array.dtype)
+        xp = self._backend.xp
+        grown = (xp.zeros if zeroed else xp.empty)(max(length, 2 * len(array)), array.dtype)
         grown[: len(array)] = array
         return grown
