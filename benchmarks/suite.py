@@ -64,9 +64,9 @@ def compare(each, small, large, output, options):
     )  # The first loads what it imports, and its kernels.
     row["call"] = timed(each.in_process, large, output, options.repeats)
     if options.commands:
-        for name, folder in {"small_command": small, "command": large}.items():  # `output` keeps the last.
+        for name, folder in {"small_command": small, "command": large}.items():
             if folder is small or row["call"] < case.MOST_SECONDS:
-                row[name] = measure([*ETL, *each.arguments(folder, emptied(output))]).process_seconds
+                row[name] = measure([*ETL, *each.arguments(folder, emptied(output.with_name("other")))]).process_seconds
     size, expected = size_of(output), each.compared and each.peers and results.fingerprint(output)
     if each.floor and size and next(output.glob("part*.parquet"), None):
         fitted = output if (output / "_workflow").exists() else large / "ran"

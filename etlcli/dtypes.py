@@ -72,6 +72,11 @@ def canonical(dtype: pa.DataType) -> pa.DataType:
     return pa.float32() if pa.types.is_float16(dtype) else dtype
 
 
+def number_storage(dtype: pa.DataType) -> np.dtype | None:
+    """None for text, as key indexes and constants take it."""
+    return None if is_text(dtype) else storage(dtype)
+
+
 def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     """The type that holds the values of both, if there is one."""
     if a == b or pa.types.is_null(b):

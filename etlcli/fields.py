@@ -64,8 +64,7 @@ class Field:
     @cached_property
     def storage(self) -> np.dtype | None:
         """The array type of its values, if they have a fixed width."""
-        is_fixed = dtypes.is_computable(self.type) and not dtypes.is_text(self.element)
-        return dtypes.storage(self.element) if is_fixed else None
+        return dtypes.number_storage(self.element) if dtypes.is_computable(self.type) else None
 
     @property
     def is_list(self) -> bool:

@@ -152,7 +152,7 @@ class NegativeSample(Op):
         counts = Constant(self.n + 1, np.dtype("int64"), context.rows)
         rows = Sampled(context.rows, apply(basic.repeated_rows, counts), self.n + 1)
         is_real = apply(sampling.is_own, Constant(False, np.dtype(bool), rows), self.n)
-        storage = None if dtypes.is_text(item.field.type) else dtypes.storage(item.field.type)
+        storage = dtypes.number_storage(item.field.type)
         items = apply(sampling.interleaved, item.expr, drawn.cast(storage) if storage else drawn, self.n, rows=rows)
 
         def sampled(field: Field, x: Expr) -> Feature:

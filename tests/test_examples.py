@@ -128,3 +128,13 @@ def test_the_commands_of_the_page_on_tools(tmp_path, monkeypatch):
     *_, checked = (etl(*command.split()[1:]) for command in commands)
     assert "No drift" in checked.stdout
     assert Output(tmp_path / "readable")["genres"] == pq.read_table("parts/train")["genres"].to_pylist()
+
+
+def test_the_readme_shows_its_workflows_output(cpu):
+    workflow, shown = re.findall(r"(?s)```(?:yaml|text)\n(.*?)```", (ROOT / "README.md").read_text())
+    header, *rows, _, sizes = (line.replace("->", "").split() for line in shown.splitlines())
+    given, out = pq.read_table(data := ROOT / "sample_data/criteo"), cpu.run(workflow, data)
+    for i, row in enumerate(rows):
+        assert row[:5] == [str(given[name][i]) for name in header[:5]]
+        assert row[5:] == [str(round(out[name][i], 3)) for name in header[5:]]
+    assert " ".join(sizes[1:-1]) in str(out.sizes)

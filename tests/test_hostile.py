@@ -179,6 +179,14 @@ def test_a_changed_count_is_seen_in_the_middle_of_a_large_file(cpu):
         cpu.transform(fitted, [1])
 
 
+@pytest.mark.parametrize("listing", ["[]", "", '{"files": []}'])
+def test_a_damaged_list_of_contents_lets_nothing_be_overwritten(cpu, listing):
+    out = cpu.run(one_node(), [1]).folder
+    (out / ".etl-contents.json").write_text(listing)
+    with pytest.raises(Refused, match="which etl did not write"):
+        etl("run", cpu.text(one_node(), ".yaml"), cpu.file([2]), "-o", out, "--overwrite")
+
+
 def test_overwrite_spares_inputs_behind_links_and_what_links_point_to(cpu):
     workflow, out = cpu.text(one_node("Categorify"), ".yaml"), cpu.run(one_node("Categorify"), [1]).folder
     (mine := cpu.path()).mkdir()

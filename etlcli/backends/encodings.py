@@ -28,12 +28,13 @@ def with_encodings(backend: Backend, schema: pa.Schema, batch: Batch) -> pa.Sche
         column = column if isinstance(column, Column) else from_arrow(column[:_SAMPLE])
         sample = move(column.array[:_SAMPLE])
         sample = sample if column.valid is None else sample[move(column.valid[:_SAMPLE])]
-        return field.with_metadata(encoding) if (encoding := _encoding_for(sample, backend.encodes_cheaply)) else field
+        encoding = _encoding_for(sample, backend.encodes_cheaply, pa.types.is_list(field.type))
+        return field.with_metadata(encoding) if encoding else field
 
     return pa.schema(map(encoded, schema))
 
 
-def _encoding_for(sample: Array, cheaply: bool) -> dict[bytes, bytes] | None:
+def _encoding_for(sample: Array, cheaply: bool, is_list: bool) -> dict[bytes, bytes] | None:
     count = len(sample)
     if count < 2 * _DELTA_BLOCK or (changes := np.count_nonzero(sample[1:] != sample[:-1])) < count / 16:
         return None  # A dictionary's codes are run-length encoded.
@@ -49,5 +50,6 @@ def _encoding_for(sample: Array, cheaply: bool) -> dict[bytes, bytes] | None:
     delta_bits = float(np.log2(np.ptp(steps.reshape(-1, _DELTA_BLOCK), axis=1) + 1).mean())
     if distinct < count / 4 and 1.5 * math.log2(distinct) + 3 < delta_bits:
         return None
-    # On a CPU, delta pages take four times as long as plain ones.
-    return DELTA_ENCODED if delta_bits < (7 if cheaply else 4.6) * max(sample.itemsize, 4) else PLAIN_ENCODED
+    # On a CPU, delta pages take four times as long as plain ones. A list's time goes to its structure either way.
+    most_bits = (7 if cheaply or is_list else 4.6) * max(sample.itemsize, 4)
+    return DELTA_ENCODED if delta_bits < most_bits else PLAIN_ENCODED

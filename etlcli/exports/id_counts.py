@@ -92,7 +92,7 @@ def _measured(subject: Subject, fields: Sequence[Field], size: int) -> Array:
     pieces = [Piece(file, 0, file.rows) for file in dataset.files]
     for batch in subject.workspace.read(pieces, dataset.schema(names), _BLOCK):
         for name, column in batch.columns.items():
-            ids = column.array if column.valid is None else column.array[column.valid]
+            ids = subject.workspace.backend.present(column)
             if len(ids) and not 0 <= ids.min() <= ids.max() < size:
                 raise EtlError(f'{subject.data}: "{name}" has ids outside the {size:,} that its schema gives')
             np.add.at(counts, ids.astype(np.intp), 1)

@@ -21,7 +21,7 @@ class Value(NamedTuple):
 
     @classmethod
     def constant(cls, literal: Any, dtype: pa.DataType, rows: Rows) -> "Value":
-        expr = Constant(literal, None if dtypes.is_text(dtype) else dtypes.storage(dtype), rows)
+        expr = Constant(literal, dtypes.number_storage(dtype), rows)
         return cls(dtype, expr, literal, (literal, literal) if pa.types.is_integer(dtype) else None)
 
     @property

@@ -51,7 +51,8 @@ class Target(ABC):
 
     def _contents(self) -> dict[str, Any]:
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            return json.loads(files.read_bytes(f"{self.path}/{CONTENTS_FILE}"))
+            if isinstance(contents := json.loads(files.read_bytes(f"{self.path}/{CONTENTS_FILE}")), dict):
+                return contents
         return {}
 
     def require_replaceable(self, overwrite: bool) -> None:

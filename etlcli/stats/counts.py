@@ -84,7 +84,7 @@ class Counts(Statistic[Vocabulary]):
 
     @property
     def _dtype(self) -> np.dtype | None:
-        return None if dtypes.is_text(self.key_type) else dtypes.storage(self.key_type)
+        return dtypes.number_storage(self.key_type)
 
     def pooled_with(self, other: Any) -> Self:
         if replace(other, key_type=self.key_type) != self:
