@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cases import data as events
 from measure import ETL, measure
-from op_jobs import data as events
 
 from etlcli.cli.flags import Count
 from etlcli.generate.draws import key_column, scrambled

@@ -4,6 +4,8 @@ import pytest
 from helpers import Job, memory_for
 from hypothesis import HealthCheck, settings
 
+from etlcli.engine import engine
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
@@ -25,7 +27,13 @@ def cluster():
         yield started
 
 
+def pytest_configure(config):
+    if config.getoption("fused"):
+        engine._WORTH_FUSING_VALUES = 0
+
+
 def pytest_addoption(parser):
+    parser.addoption("--fused", action="store_true", help="Fuse arithmetic, as only large inputs otherwise do.")
     parser.addoption("--seeds", default="60", help="The random cases to try: a count, or FIRST:END.")
     parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
 

@@ -1,4 +1,4 @@
-"""The CPU's kernels stay within their arrays. The GPU's run in a simulator that checks too: see test_kernels.py."""
+"""The CPU's kernels stay within their arrays, fused too. The GPU's run in a simulator that checks too: see test_kernels.py."""
 
 import os
 import subprocess
@@ -21,5 +21,7 @@ def test_with_bounds_checks_on(tmp_path):
         "random_workflows one_answer sql columns labels joins windows text_input online decode fusion trainer_formats"
     )
     files = [f"tests/test_{name}.py" for name in names.split()]
-    result = run("-m", "pytest", "-qx", f"--basetemp={tmp_path}/inner", "-k", "not by-row and not reloaded", *files)
+    result = run(
+        "-m", "pytest", "-qx", "--fused", f"--basetemp={tmp_path}/inner", "-k", "not by-row and not reloaded", *files
+    )
     assert result.returncode == 0, result.stdout[-5000:]

@@ -45,7 +45,7 @@ class _Loop(NamedTuple):
 
 
 def computed(formula: Formula, given: Sequence[Column], stored: np.dtype | None) -> Column | None:
-    if any(not isinstance(x, Column) or x.is_text or x.lists for x in given):
+    if any(not isinstance(x, Column) or x.is_text or x.lists or len(x.values) != len(given[0].values) for x in given):
         return None
     layouts = tuple((x.array.dtype, x.valid is not None) for x in given)
     if (loop := _loop_for(formula.steps, layouts, tuple(map(type, formula.constants)), stored)) is None:
