@@ -31,5 +31,5 @@ def test_an_op_touches_one_source_file_and_its_test(tmp_path):
     run(" && ".join(re.search(r"(?s)```sh\n(.*?)```", guide)[1].splitlines()))
     assert "## Sqrt" in (tmp_path / "docs/ops.md").read_text()
     assert "Sqrt" in (tmp_path / "schemas/workflow.schema.json").read_text()
-    passed = run("python -m pytest -v -k sqrt tests/test_continuous.py tests/test_every_op.py tests/test_onnx.py")
+    passed = run("python -m pytest -v -m '' -k sqrt tests/test_continuous.py tests/test_every_op.py tests/test_onnx.py")
     assert all(f"test_{name}.py::" in passed for name in ("continuous", "every_op", "onnx"))

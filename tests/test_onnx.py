@@ -14,6 +14,8 @@ from ways import by_onnx
 from etlcli import Workflow, ops
 from etlcli.ops.registry import OPS
 
+pytestmark = pytest.mark.slow
+
 
 def exported(job, fitted, *flags):
     etl("export", "onnx", fitted, "-o", folder := job.path(), *flags)
