@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pylibcudf as plc
@@ -84,8 +84,9 @@ def write(path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Enco
         leaf.set_skip_compression(encoding.codec is None and not _gains_from_codec(field))
     codec = encoding.codec or ("snappy" if any(map(_gains_from_codec, schema)) else "none")
     with open(path, "wb") as file:
+        sink: Any = _Sink(file)  # cuDF takes any IOBase, though its stubs list only some.
         options = (
-            plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([sink := _Sink(file)]))
+            plc.io.parquet.ChunkedParquetWriterOptions.builder(plc.io.SinkInfo([sink]))
             .metadata(metadata)
             .compression(plc.io.types.CompressionType[codec.upper()])
             .row_group_size_rows(encoding.row_group_rows or _ROW_GROUP_ROWS)
