@@ -1,7 +1,6 @@
 """Turns the suite's results in docs/figures into the chart and the tables of docs/performance.md."""
 
 import csv
-import re
 from itertools import groupby
 from pathlib import Path
 
@@ -73,8 +72,10 @@ def chart(rows, path):
 def main():
     page = (DOCS / "performance.md").read_text()
     for device in ("cpu", "gpu"):
-        marked = rf"(?s)(?<=<!-- {device}\.csv -->\n).*?(?=<!-- end -->)"
-        page = re.sub(marked, lambda _, device=device: f"\n{tables(results(device))}\n", page)
+        start, end = f"<!-- {device}.csv -->", "<!-- end -->"
+        before, rest = page.split(start)
+        _, after = rest.split(end, 1)
+        page = f"{before}{start}\n\n{tables(results(device))}\n{end}{after}"
     (DOCS / "performance.md").write_text(page)
     chart(results("cpu"), DOCS / "figures/cpu.svg")
 
