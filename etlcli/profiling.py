@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -46,7 +47,7 @@ def start() -> None:
 def stop() -> dict[str, Stage]:
     global _stages
     stages, _stages = dict(_stages or {}), None
-    return {name: Stage(dict(x.accounts), x.memory, x.device_memory) for name, x in stages.items()}
+    return stages
 
 
 def is_on() -> bool:
@@ -56,7 +57,8 @@ def is_on() -> bool:
 @contextmanager
 def task(stage: str, activity: str, wait: Callable[[], int]) -> Iterator[None]:
     """`wait` returns once the device has done this thread's work, with the bytes in use there."""
-    _task.stage, _task.wait = own, _ = None if _stages is None else _stages[stage], wait
+    own = None if _stages is None else _stages[stage]
+    _task.stage, _task.wait = own, wait
     try:
         with spent_on(activity):
             yield
@@ -98,7 +100,7 @@ def each_spent_on(activity: str, items: Iterable[_T], size: Callable[[_T], int] 
     def timed(remaining: Iterator[_T]) -> Iterator[_T]:
         while True:
             with spent_on(activity):
-                made = [item for item in [next(remaining, None)] if item is not None]
+                made = list(islice(remaining, 1))
             if not made:
                 return
             if size:

@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 from etlcli.cli.commands import etl as command
 from etlcli.engine import engine
+from etlcli.workflow import seal
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,6 +59,12 @@ def wait_for(condition, process):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def reseal(fitted):
+    """As someone would who edited the manifest on purpose."""
+    manifest = json.loads((path := fitted / "manifest.json").read_text())
+    path.write_text(json.dumps(manifest | {seal.FIELD: seal._digest(manifest)}))
 
 
 def one_node(ops="", columns=None, tables=None, **settings):

@@ -10,7 +10,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import Job, Output, Refused, contents, etl, etl_process, one_node, wait_for
+from helpers import Job, Output, Refused, contents, etl, etl_process, one_node, reseal, wait_for
 
 CATEGORIFY = one_node("Categorify")
 
@@ -62,6 +62,7 @@ VOCABULARY = "vocabularies/000-x.pqt"
         (lambda fitted: pq.write_table(pa.table({"value": ["b", "a"]}), fitted / VOCABULARY), "it was changed"),
         (lambda fitted: edit_manifest(fitted, format_version=2), "format version 2, .* upgrade etl"),
         (lambda fitted: edit_manifest(fitted, statistics={}), "manifest.json: is damaged: it was changed"),
+        (lambda fitted: (edit_manifest(fitted, statistics={}), reseal(fitted)), 'lacks the statistic "n/0/x"'),
         (lambda fitted: (fitted / "manifest.json").write_text("{"), "manifest.json: is damaged"),
         (lambda fitted: (fitted / "manifest.json").unlink(), "is not a fitted workflow"),
     ],

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from helpers import ROOT, Refused, close, etl, one_node
+from helpers import ROOT, Refused, close, etl, one_node, reseal
 from ruamel.yaml import YAML
 from test_format_1 import FOLDER, RECORDED
 from ways import served
@@ -17,7 +17,6 @@ from ways import served
 from etlcli import EtlError, Workflow
 from etlcli.ops.registry import OPS
 from etlcli.selectors import select
-from etlcli.workflow import seal
 
 JUNK = [
     None, True, 0, -1, 1, 3, 0.5, -1e308, 2**31, 2**63, 10**30, "", " ", "x", "price", "user", "../x", "/etc/passwd",
@@ -176,7 +175,8 @@ def test_a_random_manifest_that_was_sealed_again(seed, cpu):
     manifest = json.loads((fitted / "manifest.json").read_text())
     part = rng.choice(["statistics"] * 6 + list(manifest))
     manifest |= mangled_tree(rng, {part: manifest.pop(part)})
-    (fitted / "manifest.json").write_text(json.dumps(manifest | {seal.FIELD: seal._digest(manifest)}))
+    (fitted / "manifest.json").write_text(json.dumps(manifest))
+    reseal(fitted)
     with contained():
         cpu.command("transform", fitted, [FOLDER / "later.csv"], ["--as", "eval"])
 

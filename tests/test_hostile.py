@@ -11,13 +11,12 @@ import oracle
 import pyarrow as pa
 import pytest
 import xxhash
-from helpers import Output, Refused, contents, etl, memory_for, one_node
+from helpers import Output, Refused, contents, etl, memory_for, one_node, reseal
 from test_format_1 import FOLDER
 
 from etlcli import Workflow
 from etlcli.backends import keys, load_backend
 from etlcli.stats import counts
-from etlcli.workflow import seal
 
 MARK = "INJECTED"
 NAMES = ["../../escaped", "/tmp/escaped", f'"}}\n{MARK} = 1 #', f"'''\n{MARK}\n</script><b>{{0}}%s\\", f"$({MARK})\r\n"]
@@ -162,7 +161,8 @@ def test_a_manifest_cannot_name_a_file_outside(cpu, path):
     [vocabulary] = manifest["statistics"].values()
     shutil.copy(fitted / vocabulary["file"], cpu.folder / "outside.pqt")
     vocabulary["file"] = path.format(cpu.folder)
-    (fitted / "manifest.json").write_text(json.dumps(manifest | {seal.FIELD: seal._digest(manifest)}))
+    (fitted / "manifest.json").write_text(json.dumps(manifest))
+    reseal(fitted)
     with pytest.raises(Exception, match=r"is damaged: statistics.*file"):
         Workflow.load(fitted)
 
