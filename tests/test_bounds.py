@@ -17,9 +17,7 @@ def test_with_bounds_checks_on(tmp_path):
         return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
     assert "IndexError" in run("-c", OVERRUN).stderr
-    names = (
-        "random_workflows one_answer sql columns labels joins windows text_input online decode fusion trainer_formats"
-    )
+    names = "random_workflows one_answer sql columns labels joins windows text_input online decode fusion trainer_formats avro"
     files = [f"tests/test_{name}.py" for name in names.split()]
     result = run(
         "-m", "pytest", "-qx", "--fused", f"--basetemp={tmp_path}/inner", "-k", "not by-row and not reloaded", *files

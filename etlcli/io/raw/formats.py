@@ -10,11 +10,7 @@ from etlcli.io.raw.streams import Source
 from etlcli.io.spelling import Spelling
 from etlcli.store import files
 
-_BY_MAGIC = {
-    b"ARROW1\0\0": typed.ArrowFile,
-    b"\xff\xff\xff\xff": typed.ArrowStreamFile,
-    b"Obj\x01": typed.AvroFile,
-}
+_BY_MAGIC = {b"ARROW1\0\0": typed.ArrowFile, b"\xff\xff\xff\xff": typed.ArrowStreamFile}
 _REFUSED = {
     b"PK\x03\x04": "is a workbook or an archive; save the sheet as CSV, or name an archive of one file *.zip",
     b"\xd0\xcf\x11\xe0": "is a workbook; save the sheet as CSV",
@@ -34,7 +30,11 @@ def open_raw(entry: files.Entry, options: InputOptions, spelling: Spelling, prev
             raise EtlError(f"{source.origin}: {problem}")
     for magic, kind in _BY_MAGIC.items():
         if start.startswith(magic):
-            return kind(source, spelling)  # type: ignore[abstract]
+            return kind(source, spelling)
+    if start.startswith(b"Obj\x01"):
+        from etlcli.io.raw.avro.file import AvroFile  # fastavro is slow to import.
+
+        return AvroFile(source, spelling)
     # A header may start with these letters too, but would not be followed by control bytes.
     if start.startswith(b"ORC") and min(start.translate(None, b"\t\r\n")) < 32:
         return typed.OrcFile(source, spelling)
