@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 
 import oracle
@@ -20,6 +21,7 @@ from oracle import is_missing, present
 
 # Floats are quarters, so that sums of them are exact. A measure has been rounded, so it never decides a row's fate.
 INT, FLOAT, MEASURE, TEXT, KEY, LIST, LABEL, TIME = ["int", "float", "measure", "text", "key", "list", "label", "time"]
+WORDS = "words"
 KEYS, NUMBERS = (INT, TEXT, KEY), (INT, FLOAT)
 EVERY_ROLE = ["train", "eval", "serve"]
 
@@ -122,17 +124,20 @@ def _quantile(ordered, fraction):
 
 
 def categorify(rng, pick, kinds):
-    name = pick(*KEYS, LIST)
+    name = pick(*KEYS, LIST, WORDS)
+    is_list = kinds[name] in (LIST, WORDS)
     limits = rng.choice([{}, {}, {"freq_threshold": 2}, {"max_size": 6}, {"num_buckets": 3, "freq_threshold": 3}])
 
     def learn(values):
-        flat = [x for each in values for x in each or ()] if kinds[name] == LIST else values
+        flat = [x for each in values for x in each or ()] if is_list else values
         ids, buckets = oracle.vocabulary(flat, **limits), limits.get("num_buckets", 1)
-        if kinds[name] == LIST:
+        if is_list:
             return lambda x: oracle.categorify(x or [], ids, buckets)
         return lambda x: oracle.categorify([x], ids, buckets)[0]
 
-    return _by_value(name, {"Categorify": limits}, LIST if kinds[name] == LIST else KEY, learn)
+    # These change the schema, and must leave the ids alone.
+    after = rng.choice([[], [], ["ReduceDtypeSize"], [{"DropLowCardinality": {"min_cardinality": 1}}], ["ValueCount"]])
+    return _by_value(name, [{"Categorify": limits}, *after], LIST if is_list else KEY, learn)
 
 
 def combination(rng, pick, kinds):
@@ -255,6 +260,49 @@ def time_part(rng, pick, kinds):
     return step._replace(kinds={f"{name}_{part}": KEY})
 
 
+def time_cycle(rng, pick, kinds):
+    name, (period, seconds) = pick(TIME), rng.choice([("hour", 3600), ("day", 86400), ("week", 604800)])
+
+    def point(time):
+        since_monday = None if time is None else time + 3 * 86400  # 1970 began on a Thursday.
+        return [None if time is None else f(since_monday % seconds / seconds * math.tau) for f in (math.sin, math.cos)]
+
+    op, given = {"TimeCycles": {"periods": period, "unit": "s"}}, [f"{name}_{period}_{x}" for x in ("sin", "cos")]
+    return Step([name], op, dict.fromkeys(given, MEASURE), lambda _: lambda rows, _: list(map(point, _of(rows, name))))
+
+
+def recency(rng, pick, kinds):
+    def learn(values):
+        newest = _some(values)[-1]
+        return lambda x: None if x is None else (newest - x) / 3600
+
+    step = _by_value(name := pick(TIME), {"Recency": {"per": "hour", "unit": "s"}}, MEASURE, learn)
+    return step._replace(kinds={f"{name}_recency": MEASURE})
+
+
+def cast(rng, pick, kinds):
+    dtype, kind, function = rng.choice([("float64", FLOAT, float), ("int64", INT, int), ("string", TEXT, str)])
+    return _where_present(pick(INT), [{"Cast": {"dtype": dtype}}, {"AddMetadata": {"tags": "item"}}], kind, function)
+
+
+def split_string(rng, pick, kinds):
+    op = {"SplitString": {"sep": (separator := rng.choice(["|", "é", "ab"]))}}
+    return _where_present(pick(TEXT), op, WORDS, lambda x: x.split(separator) if x else [])
+
+
+def similarity(side, rng, pick, kinds):
+    names, features = [pick(TEXT), pick(TEXT)], dict(zip(*side.to_pydict().values(), strict=True))
+    if names[0] == names[1]:
+        raise IndexError
+
+    def alike(row):  # Each id has one feature at most.
+        a, b = (row[name] for name in names)
+        return [None if None in (a, b) else float(features.get(a) is not None and features[a] == features.get(b))]
+
+    op = {"ColumnSimilarity": {"left_features": "side", "metric": rng.choice(["inner", "cosine"])}}
+    return Step([names], op, {f"{'_'.join(names)}_sim": MEASURE}, lambda _: lambda rows, _: list(map(alike, rows)))
+
+
 def target_encoding(rng, pick, kinds):
     name, label, folds, weight = pick(*KEYS), pick(LABEL), rng.choice([2, 3, 5]), rng.choice([1, 20])
 
@@ -331,6 +379,15 @@ def keep_rows(rng, pick, kinds):
     )
 
 
+def drop_missing(rng, pick, kinds):
+    def apply(rows, _):
+        return [row for row in rows if not any(map(is_missing, row.values()))]
+
+    if MEASURE in kinds.values():  # A later Groupby would leave it out, and yet it would have to be learnt.
+        raise IndexError
+    return Step(None, {"Dropna": {"when": EVERY_ROLE}}, kinds, lambda _: apply)
+
+
 def groupby(rng, pick, kinds):
     by, order, ascending = (
         list({pick(TEXT, KEY): 0, pick(TEXT, KEY): 0}),
@@ -374,8 +431,9 @@ def join(side, rng, pick, kinds):
 _STEPS = [
     categorify, categorify, combination, count_encode, hash_bucket, hashed_cross, fill_missing, fill_median, clip,
     logarithm, scale, bucketize, compute, list_slice, time_part, target_encoding, join_groupby, window, difference_lag,
-    keep_rows, groupby,
+    keep_rows, groupby, time_cycle, recency, cast, split_string, drop_missing,
 ]  # fmt: skip
+_WITH_SIDE = ["JoinExternal", "ColumnSimilarity"]
 
 
 def case_of(seed):
@@ -389,7 +447,7 @@ def case_of(seed):
 
     for _ in range(rng.randint(1, 6)):
         try:
-            step = rng.choice([*_STEPS, lambda *given: join(side, *given)])(rng, pick, kinds)
+            step = rng.choice([*_STEPS, partial(join, side), partial(similarity, side)])(rng, pick, kinds)
         except IndexError:
             continue
         number, ops = len(steps), step.op if isinstance(step.op, list) else [step.op]
@@ -401,5 +459,5 @@ def case_of(seed):
             nodes[f"all{number}"] = {"from": [last, f"new{number}"]}
             kinds = kinds | {f"{name}_{number}": kind for name, kind in step.kinds.items()}
         steps, last = [*steps, step], f"all{number}"
-    tables = {"side": "side.parquet"} if any("JoinExternal" in step.op for step in steps) else {}
+    tables = {"side": "side.parquet"} if any(x in step.op for step in steps for x in _WITH_SIDE) else {}
     return Case({"tables": tables, "nodes": nodes, "output": [last]}, train, later, side, steps)
