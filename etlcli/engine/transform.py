@@ -1,6 +1,6 @@
 """The pass that computes the output and writes it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,14 +127,14 @@ def write_output(
     stored = kind.adapted(outputs)
     for warning in kind.warnings([field for field, _ in outputs]):
         passes.engine.settings.progress.warn(warning)
-    written = transform_pass(passes, stored, replace(options, files=options.files or kind.default_files), name)
+    written = _transform_pass(passes, stored, replace(options, files=options.files or kind.default_files), name)
     fields = [field for field, _ in stored]
     schema = OutputSchema.of(fields, written.rows, lineage, options.partition_by, written.lengths, options.format)
     kind.finish(draft, schema, written.files)
     schema.save(draft.folder)
 
 
-def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str) -> Written:
+def _transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str) -> Written:
     engine, roots = passes.engine, [output.expr for output in outputs]
     journal, rows, columns = engine.draft.journal, rows_of(roots[0]), input_names(roots)
     gained, copies = growth(roots)
@@ -154,9 +154,13 @@ def transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOp
     if (total := journal.result(note := journal.note("transformed"))) is None:
         layout = Layout(*journal.decided("transform layout", laid_out))
         note.write(total := _written(passes, name, outputs, layout, shape, options))
-    if lost := set(Written(*total).files) - set(files.names_under(engine.draft.folder)):
-        raise EtlError(f"{engine.draft.folder}/{min(lost)}: was written, but has gone; run again without --resume")
+    require_written(engine.draft.folder, Written(*total).files)
     return Written(*total)
+
+
+def require_written(folder: str, names: Iterable[str]) -> None:
+    if lost := set(names) - set(files.names_under(folder)):
+        raise EtlError(f"{folder}/{min(lost)}: was written, but has gone; run again without --resume")
 
 
 def _written(

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
+from etlcli.engine.dividing import write_divided
 from etlcli.engine.engine import Engine
 from etlcli.engine.fit import Request, fit_pass
 from etlcli.engine.passes import Passes
 from etlcli.engine.settings import Settings
-from etlcli.engine.transform import transform_pass
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr import times
 from etlcli.expr.casts import cast
@@ -28,7 +28,6 @@ from etlcli.fields import Field
 from etlcli.io import inputs
 from etlcli.io.folders import Destination, Draft, build_folder
 from etlcli.io.options import InputOptions
-from etlcli.io.output import OutputOptions
 from etlcli.ops.base import Feature
 from etlcli.selectors import plain_names
 from etlcli.stats import core
@@ -126,15 +125,14 @@ class _Splitter:
 
     def written(self, draft: Draft) -> dict[str, int]:
         self._keep_frequent()
-        part, sizes, counts = self._parts(), self._how.sizes, {}
+        part, sizes, outputs = self._parts(), self._how.sizes, {}
         names = PARTS if len(sizes) == len(PARTS) else (PARTS[0], PARTS[-1])
         for number, name in enumerate(names):
             if sizes[number] != 0:
                 rows = Picked(self._rows, apply(basic.true_rows, call("equal", part, number)))
-                outputs = [Feature(self._fields[column], Take(x, rows)) for column, x in self._columns.items()]
-                self._engine.draft = draft.within(name)
-                self._passes.expect([x for _, x in outputs], {}, 0)
-                counts[name] = transform_pass(self._passes, outputs, OutputOptions(), name).rows
+                outputs[name] = [Feature(self._fields[column], Take(x, rows)) for column, x in self._columns.items()]
+        self._engine.draft = draft
+        counts = write_divided(self._passes, outputs)
         if dropped := self._engine.dataset.rows - sum(counts.values()):
             self._note(f"--min-count left out {dropped:,} of {self._engine.dataset.rows:,} rows.")
         return counts
