@@ -4,8 +4,10 @@ An expression gives a column for some `Rows`. Most work on each value, or each e
 gives a missing result unless the node says otherwise. Nodes compare by identity, so a shared node is computed once.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -25,7 +27,7 @@ Function = Literal[
 
 
 class Expr:
-    @property
+    @cached_property
     def operands(self) -> list["Expr"]:
         found = []
         for value in vars(self).values():
@@ -251,11 +253,11 @@ def apply(function: Callable[..., Column], *arguments: Any, width: int = 0, rows
 
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
     """Each node once, leaving out the `known` ones and what only they need."""
-    return walk_by(roots, lambda node: node.operands, known)
+    return walk_by(roots, attrgetter("operands"), known)
 
 
 def walk_by(
-    roots: Iterable[Expr], inner: Callable[[Expr], Iterable[Expr]], known: Container[Expr] = ()
+    roots: Iterable[Expr], inner: Callable[[Expr], Sequence[Expr]], known: Container[Expr] = ()
 ) -> Iterator[Expr]:
     """As `walk`, going on from each node to those that `inner` gives."""
     seen: set[Expr] = set()
@@ -265,4 +267,4 @@ def walk_by(
         if node not in seen and node not in known:
             seen.add(node)
             yield node
-            stack += list(inner(node))[::-1]
+            stack += inner(node)[::-1]

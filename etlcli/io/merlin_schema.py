@@ -1,5 +1,6 @@
 """`.merlin/schema.json`: the output's schema as the Merlin libraries read it, in TensorFlow Metadata's JSON."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ def save_merlin_schema(schema: OutputSchema, folder: str) -> None:
     tables = {field.name: table for table in embedding_tables(schema.fields) for field in table.columns}
     files.make_folder(f"{folder}/.merlin")
     features = [_feature(column, tables.get(column.name)) for column in schema.columns]
-    files.write_json(f"{folder}/.merlin/schema.json", {"feature": features})
+    files.write_bytes(f"{folder}/.merlin/schema.json", json.dumps({"feature": features}).encode(), sync=True)
 
 
 def _feature(column: ColumnSchema, table: EmbeddingTable | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 FIELD = "sha256"
 
@@ -17,7 +18,7 @@ def _digest(data: dict[str, Any]) -> str:
 
 def sealed(model: BaseModel, indent: int | None = None) -> bytes:
     data = json.loads(model.model_dump_json())
-    return f"{json.dumps(data | {FIELD: _digest(data)}, indent=indent, ensure_ascii=False)}\n".encode()
+    return to_json(data | {FIELD: _digest(data)}, indent=indent) + b"\n"  # `json` indents in pure Python.
 
 
 def require_intact(data: Any) -> Any:
