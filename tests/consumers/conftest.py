@@ -28,6 +28,18 @@ def etl(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def from_manual():
+    """Runs a page's first block of Python, on the CPU, and returns its names."""
+
+    def run(page, **names):
+        block = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text())[1]
+        exec(block.replace('"gpu"', '"cpu"'), names)
+        return names
+
+    return run
+
+
+@pytest.fixture
 def example(etl):
     """Runs one example's `etl` commands, and returns a function that runs its script with some words replaced."""
     call(sys.executable, "examples/generate.py", "data")

@@ -41,7 +41,7 @@ def test_the_retriever_beats_popularity(example):
 
 
 @pytest.mark.parametrize("codec", ["none", "gzip"])
-def test_records_parse_with_their_spec(etl, codec):
+def test_records_parse_with_their_spec(etl, codec, from_manual):
     table = {
         "text": ["", "é" * 200, "x"],
         "whole": [-1, 2**63 - 1, 0],
@@ -50,8 +50,8 @@ def test_records_parse_with_their_spec(etl, codec):
         "ids": [[300, 1], [], [-5]],
     }
     ran(etl, table, "", f"--format tfrecord --codec {codec}")
-    stored = json.loads(Path("out/_feature_spec.json").read_text())
-    spec = {name: getattr(tf.io, kind)(**arguments) for name, (kind, arguments) in stored.items()}
+    Path("train").symlink_to("out")
+    spec = from_manual("trainers.md", json=json, tf=tf)["spec"]
     [batch] = tf.data.TFRecordDataset(list(map(str, Path("out").glob("part_*"))), "GZIP" * (codec == "gzip")).batch(9)
     parsed = {
         name: x.to_list() if isinstance(x, tf.RaggedTensor) else x.numpy().tolist()

@@ -42,6 +42,12 @@ def test_tensors_hold_the_rows(etl, framework):
     assert [row.tolist() for batch in lists for row in batch] == rows["genres"].to_pylist()
 
 
+def test_the_manuals_loop(etl, from_manual):
+    etl("run sample_data/criteo/_workflow.yaml sample_data/criteo -o train")
+    last_batch = from_manual("loader.md")["labels"]
+    assert sorted(last_batch.tolist()) == sorted(pq.read_table("train")["label"].to_pylist())
+
+
 def test_jax_never_wraps_an_integer(tmp_path):
     pq.write_table(pa.table({"small": [1], "large": [2**40]}), path := tmp_path / "x.parquet")
     assert next(iter(Loader(path, 1, framework="jax", columns="small")))[0]["small"].tolist() == [1]
