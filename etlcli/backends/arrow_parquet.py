@@ -19,7 +19,8 @@ from etlcli.errors import BadColumn, EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _SMALL_DICTIONARY_BYTES = 400_000
-_COLUMNS_MEASURED_AT_ONCE = 64
+_COLUMNS_MEASURED_AT_ONCE, _MEASURED_AT_ONCE_BYTES = 64, 64 << 20
+_BUFFER_BYTES = 1 << 16
 _WORTH_JOINING_ROWS = 1 << 16
 
 
@@ -31,7 +32,11 @@ def _opened(path: str, origin: str, coded: Sequence[str] = ()) -> Iterator[pq.Pa
         with (
             pa.OSFile(path) as source,
             pq.ParquetFile(
-                source, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us", read_dictionary=coded
+                source,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                read_dictionary=coded,
             ) as file,
         ):
             yield file
@@ -107,8 +112,11 @@ def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
             for name, chunk in _chunks(file, group, _sources(piece.file, schema.names)):
                 stored = chunk.total_uncompressed_size // max(piece.file.row_groups[group], 1)
                 row_bytes[name] = max(row_bytes.get(name, 0), stored)
-    for first in range(0, len(schema), _COLUMNS_MEASURED_AT_ONCE):
-        some, before = pa.schema(list(schema)[first : first + _COLUMNS_MEASURED_AT_ONCE]), pa.total_allocated_bytes()
+    # An open column holds a page and a dictionary, and each opening parses the whole footer.
+    most_held = _BUFFER_BYTES + 3 * max(row_bytes.values(), default=0) * max(piece.file.row_groups)
+    fields, step = list(schema), max(_MEASURED_AT_ONCE_BYTES // most_held, _COLUMNS_MEASURED_AT_ONCE)
+    for first in range(0, len(fields), step):
+        some, before = pa.schema(fields[first : first + step]), pa.total_allocated_bytes()
         for batch in _read_piece(piece, some, piece.rows):
             reader_bytes += max(pa.total_allocated_bytes() - before, 0)
             for name, array in zip(some.names, batch.columns, strict=True):
@@ -136,20 +144,27 @@ def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[
 def read(pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
     """Batches of at most `batch_rows` rows, cast to `schema`. Small files share a batch."""
     held: list[pa.RecordBatch] = []
-    rows = 0
+    rows, large = 0, min(batch_rows // 4 + 1, _WORTH_JOINING_ROWS)  # Joining copies them, so only small ones gain.
     for piece in pieces:
         for batch in _read_piece(piece, schema, batch_rows):
-            if rows + len(batch) > batch_rows or min(rows, len(batch)) >= _WORTH_JOINING_ROWS:
+            if rows + len(batch) > batch_rows or min(rows, len(batch)) >= large:
                 yield _joined(held)
-                held, rows = [], 0
+                rows = 0
             held.append(batch)
             rows += len(batch)
+            if len(batch) >= large:  # It goes on while it is in the cache.
+                del batch
+                yield _joined(held)
+                rows = 0
     if held:
         yield _joined(held)
 
 
 def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    """Empties the list."""
+    whole = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    batches.clear()
+    return whole
 
 
 def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -175,6 +190,7 @@ def _stored_batches(stored: ParquetFile, groups: list[int], schema: pa.Schema, r
         old_times = times if times and _has_int96(file) else []
         # Each row group has its own dictionaries, so a batch across two would come in two parts.
         runs = [[group] for group in groups] if coded else [groups]
+        rows = min(rows, sum(stored.row_groups[group] for group in groups))  # Arrow makes room for that many.
         for batch in chain.from_iterable(file.iter_batches(rows, run, sources, use_threads=False) for run in runs):
             for name in old_times:
                 _require_real_years(_column(batch, pa.field(name, stored.types[name]), stored), name, stored.origin)

@@ -40,15 +40,21 @@ def _encoding_for(sample: Array, cheaply: bool, is_list: bool) -> dict[bytes, by
         return None  # A dictionary's codes are run-length encoded.
     ordered = np.sort(sample)
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
+    is_sparse = (filled := np.count_nonzero(sample)) < count / 2 and distinct > filled / 4
+    if is_sparse and not cheaply and (is_list or sample.dtype.kind == "f"):
+        return PLAIN_COMPRESSED  # The codec passes over the zeros, such as padding, and a dictionary looks each one up.
     if sample.dtype.kind == "f":
         if changes < 2 * distinct and changes < count / 2:  # Values repeat only in short runs, which the codec finds.
             return PLAIN_COMPRESSED
         if distinct < count * (0.9 if sample.itemsize == 8 or cheaply else 0.4):
             return None
-        return PLAIN_COMPRESSED if np.count_nonzero(sample.view(np.uint8)) < 0.6 * sample.nbytes else PLAIN_ENCODED
+        compresses = distinct < 0.75 * count or np.count_nonzero(sample.view(np.uint8)) < 0.6 * sample.nbytes
+        return PLAIN_COMPRESSED if compresses else PLAIN_ENCODED
     steps = np.diff(sample.astype(np.int64).astype(np.float64))[: (count - 1) // _DELTA_BLOCK * _DELTA_BLOCK]
     delta_bits = float(np.log2(np.ptp(steps.reshape(-1, _DELTA_BLOCK), axis=1) + 1).mean())
-    if distinct < count / 4 and 1.5 * math.log2(distinct) + 3 < delta_bits:
+    # Narrower integers are mostly ids, which have far more values than a sample shows.
+    code_bits = 1.4 * math.log2(distinct) if sample.itemsize == 8 and not cheaply else 1.5 * math.log2(distinct) + 3
+    if distinct < count / 4 and code_bits < delta_bits:
         return None
     # On a CPU, delta pages take four times as long as plain ones. A list's time goes to its structure either way.
     most_bits = (7 if cheaply or is_list else 4.6) * max(sample.itemsize, 4)

@@ -19,7 +19,7 @@ PLAIN_ENCODED = {b"encoding": b"plain"}
 """Field metadata for values that never repeat, where a dictionary only costs time."""
 
 PLAIN_COMPRESSED = {b"encoding": b"plain", b"codec": b"snappy"}
-"""The same, for floats with many bytes of zero."""
+"""The same, for numbers with many bytes of zero."""
 
 
 class Encoding(NamedTuple):

@@ -33,7 +33,8 @@ class Readers:
         engine, known, as_keys = self.engine, self.known, {*counted, *probed}
         uses, columns = uses_of(roots, known), input_names(roots, known)
         stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
-        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known))
+        summed_up = any(isinstance(node, Grouping) and node.partial for node in uses)
+        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known), summed_up)
         # Groups may be few and far between, so they are counted out in place of the input's rows.
         of_groups, everything = are_of_groups(roots), max(engine.dataset.rows, 1)
         most_results, batch_rows = (batch_rows, everything) if of_groups else (sys.maxsize, batch_rows)

@@ -23,6 +23,8 @@ from etlcli.store.workspace import Workspace
 _SMALLEST_TASK_ROWS = 1 << 16
 _WORTH_A_CALL_ROWS, _WIDE_VALUE_BYTES = 1 << 15, 256
 """Each column costs some calls for each batch, so a batch of many narrow ones outgrows the cache if memory allows."""
+_SUMMED_UP_ROWS = 1 << 20
+"""A batch that is summed up by key sends on a row for each, and a larger one has fewer keys for its rows."""
 _SAMPLE_ROWS = 256
 _SAMPLE_FILES = 3
 _WORTH_FUSING_VALUES = 10_000_000
@@ -73,7 +75,12 @@ class Engine:
         return sum(self._widths[name] for name in columns)
 
     def best_batch_rows(
-        self, columns: Collection[str], counted: Collection[str] = (), gained: int = 0, copies: int = 1
+        self,
+        columns: Collection[str],
+        counted: Collection[str] = (),
+        gained: int = 0,
+        copies: int = 1,
+        summed_up: bool = False,
     ) -> int:
         """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones.
 
@@ -86,15 +93,21 @@ class Engine:
         fastest = max(
             capacity.batch_bytes // width, _WORTH_A_CALL_ROWS if width < _WIDE_VALUE_BYTES * len(columns) else 0
         )
-        rows = min(capacity.batch_rows, fastest, self.budget.streaming_bytes // working)
+        most = max(capacity.batch_rows, _SUMMED_UP_ROWS) if summed_up else capacity.batch_rows
+        rows = min(most, fastest, self.budget.streaming_bytes // working)
         return max(rows // copies, 1)
 
     def batch_rows(
-        self, columns: Collection[str], counted: Collection[str] = (), gained: int = 0, copies: int = 1
+        self,
+        columns: Collection[str],
+        counted: Collection[str] = (),
+        gained: int = 0,
+        copies: int = 1,
+        summed_up: bool = False,
     ) -> int:
         """The user's choice, as far as memory allows."""
         if self.settings.batch_rows is None:
-            return self.best_batch_rows(columns, counted, gained, copies)
+            return self.best_batch_rows(columns, counted, gained, copies, summed_up)
         width = max(self.row_bytes(columns) + gained, 1) * copies
         return max(min(self.settings.batch_rows, self.budget.streaming_bytes // (4 * width)), 1)
 

@@ -33,6 +33,7 @@ _CHUNK_MICROSECONDS, _ROW_MICROSECONDS = 30, 0.01
 """What reading and counting a column costs, for each row group and each row."""
 _CHECKPOINT_ROWS = 1 << 27
 """Longer inputs are folded in parts that end on disk, so that a killed run or a lost worker costs only a part."""
+_MOST_FINISHING_TASKS = 128
 _KEPT_BYTES_PER_ROW = 6
 """A position, and a share of the ranks."""
 
@@ -66,23 +67,31 @@ class _Folded(NamedTuple):
     positions: dict[int, Array]  # by input
 
 
+_Learnt = tuple[Fit, dict[int, list[KeptRun]], Sequence[str]]
+"""With what was kept of each input, and the spill files that are now spent."""
+
+
 def bytes_of(kept: Kept) -> int:
     return sum(run.positions.nbytes + 2 * run.ranks.nbytes for runs in kept.values() for run in runs)
 
 
 def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: bool) -> tuple[dict[str, Fit], Kept]:
+    if not requests:
+        return {}, {}
     engine, workspace = passes.engine, passes.engine.workspace
     journal = engine.draft.spill_journal if workspace.fresh else engine.draft.journal  # It goes where the files go.
-    notes = {key: journal.note("statistic", key) for key in requests}
-    fits = {
-        key: request.statistic.fit_type.model_validate(earlier)
-        for key, request in requests.items()
-        if (earlier := journal.result(notes[key])) is not None
-    }
-    if len(fits) == len(requests):
-        return fits, {}
     all_groups, edges = journal.decided(f"{name} layout", lambda: _layout(passes, requests))
-    groups = [group for group in all_groups if not set(group) <= set(fits)]
+    # A task and its note cost more than finishing a small statistic, so thousands of them share some.
+    step = -(-len(requests) // _MOST_FINISHING_TASKS)
+    note_for = partial(journal.note, "statistics")
+    fits = {
+        key: requests[key].statistic.fit_type.model_validate(earlier)
+        for group in all_groups
+        for keys in _in_steps(group, step)
+        for key, earlier in (journal.result(note_for(keys)) or {}).items()
+    }
+    if not (groups := [group for group in all_groups if not set(group) <= set(fits)]):
+        return {key: fits[key] for key in requests}, {}
     partitions = partitions_at(engine.dataset, edges)
     with_checkpoints = engine.dataset.rows > _CHECKPOINT_ROWS
     roots = [expr for group in groups for key in group for expr in requests[key].inputs]
@@ -100,7 +109,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     ):
         to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
-        finishing = {}
+        finishing = []
         for group in groups:
             members, share = {key: requests[key] for key in group}, len(group) / len(requests)
             inputs = [expr for request in members.values() for expr in request.inputs]
@@ -114,14 +123,18 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
                     folds.append(stage.add_once(engine.draft.spill_journal, task_name, part.rows * share, fold))
                 else:
                     folds.append(stage.add(fold))
-            for key in group:
-                if key not in fits:
-                    finishing[key] = stage.add(partial(_finish, workspace, key, requests[key], notes[key]), folds)
-        finished = dict(zip(finishing, stage.compute(list(finishing.values())), strict=True))
+            for keys in (keys for keys in _in_steps(group, step) if keys[0] not in fits):
+                finish = partial(_finish_each, workspace, {key: requests[key] for key in keys}, note_for(keys))
+                finishing.append(stage.add(finish, folds))
+        finished = {key: each for results in stage.compute(finishing) for key, each in results.items()}
     discard([path for _, _, spent in finished.values() for path in spent])
     fits |= {key: fit for key, (fit, _, _) in finished.items()}
     kept = {(key, i): runs for key, (_, inputs, _) in finished.items() for i, runs in inputs.items()}
     return {key: fits[key] for key in requests}, kept
+
+
+def _in_steps(keys: list[str], step: int) -> list[list[str]]:
+    return [keys[i : i + step] for i in range(0, len(keys), step)]
 
 
 def _layout(passes: Passes, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:
@@ -224,10 +237,15 @@ class _Positions:
         self.whole[at : at + len(positions)] = positions
 
 
-def _finish(
-    workspace: Workspace, key: str, request: Request, note: Note, folds: Sequence[Mapping[str, Sequence[Any]]]
-) -> tuple[Fit, dict[int, list[KeptRun]], Sequence[str]]:
-    folded = [_Folded(*fold[key]) for fold in folds]
+def _finish_each(
+    workspace: Workspace, requests: Mapping[str, Request], note: Note, folds: Sequence[Mapping[str, Sequence[Any]]]
+) -> dict[str, _Learnt]:
+    learnt = {key: _finish(workspace, x, [_Folded(*fold[key]) for fold in folds]) for key, x in requests.items()}
+    note.write({key: fit.model_dump() for key, (fit, _, _) in learnt.items()})
+    return learnt
+
+
+def _finish(workspace: Workspace, request: Request, folded: Sequence[_Folded]) -> _Learnt:
     kept_inputs = set.intersection(*(set(part.positions) for part in folded))
     try:
         with profiling.spent_on(request.op):
@@ -235,7 +253,6 @@ def _finish(
             fit, ranks, spent = request.statistic.finish(workspace, runs, request.file_stem, bool(kept_inputs))
     except EtlError as error:
         raise EtlError(f"{request.subject} {error}") from None
-    note.write(fit.model_dump())
     if ranks is None:
         return fit, {}, spent
     return (
