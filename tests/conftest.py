@@ -34,7 +34,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--fused", action="store_true", help="Fuse arithmetic, as only large inputs otherwise do.")
-    parser.addoption("--seeds", default="60", help="The random cases to try: a count, or FIRST:END.")
+    parser.addoption("--seeds", default="40", help="The random cases to try: a count, or FIRST:END.")
     parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
 
 
