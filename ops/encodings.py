@@ -116,7 +116,12 @@ class TargetEncoding(Op):
             target: Feature(
                 Field(target, pa.list_(pa.float64())),
                 summary.folded(
-                    target, aggregates.totals_by_fold, (x, fold, folds), aggregates.totals_by_place, 2 * folds
+                    target,
+                    aggregates.totals_by_fold,
+                    (x, fold, folds),
+                    aggregates.totals_by_place,
+                    2 * folds,
+                    width=16 * folds,
                 ),
             )
             for target, x in values.items()

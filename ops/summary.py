@@ -73,23 +73,28 @@ class Summary:
             for i, ((field, _), x) in enumerate(zip(keys, by, strict=True))
         ]
 
-    def whole(self, name: str, function: Callable[..., Any], *arguments: Any) -> Expr:
+    def whole(self, name: str, function: Callable[..., Any], *arguments: Any, width: int = 0) -> Expr:
         assert self._first_step is None
-        return self._made.setdefault(name, Across(self.rows, name, function, arguments))
+        return self._made.setdefault(name, Across(self.rows, name, function, arguments, width=width))
 
     def folded(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], merge: Callable[..., Any], *more: Any
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        merge: Callable[..., Any],
+        *more: Any,
+        width: int = 0,
     ) -> Expr:
         """`merge` takes the results of `function` for parts of a group, and then `more`."""
         if self._first_step is None:
-            return self.whole(name, function, *arguments)
-        return self._made.setdefault(
-            name, Across(self.rows, name, merge, (self._part(name, function, *arguments), *more))
-        )
+            return self.whole(name, function, *arguments, width=width)
+        part = self._part(name, function, *arguments, width=width)
+        return self._made.setdefault(name, Across(self.rows, name, merge, (part, *more), width=width))
 
-    def _part(self, name: str, function: Callable[..., Any], *arguments: Any) -> Expr:
+    def _part(self, name: str, function: Callable[..., Any], *arguments: Any, width: int = 0) -> Expr:
         assert self._first_step is not None
-        return self._made.setdefault(f"part {name}", Across(self._first_step, name, function, arguments))
+        return self._made.setdefault(f"part {name}", Across(self._first_step, name, function, arguments, width=width))
 
     def size(self) -> Expr:
         return self.folded("size", aggregates.size, (), aggregates.total, "")

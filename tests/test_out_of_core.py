@@ -14,6 +14,8 @@ from helpers import Job, Refused, etl, memory_for, one_node
 from etlcli.backends import host
 from etlcli.backends.column import Column
 from etlcli.engine import fit, resident
+from etlcli.engine.budget import Budget
+from etlcli.expr.functions import aggregates
 from etlcli.expr.nodes import Input, Lookup
 from etlcli.stats import counts
 from etlcli.store import spill
@@ -166,3 +168,17 @@ def test_hot_keys_left_by_a_killed_run_are_not_taken_for_another_size(tmp_path):
     found = [resident.Resident(workspace).hot_ids(node, keys, size, -1) for size in (3, 8, 2)]
     assert [(ids > 0).sum() for ids in found] == [3, 8, 2]
     resident.forget(workspace.spill)
+
+
+def test_a_batchs_totals_for_many_folds_fit_in_its_share_of_memory(one_job, monkeypatch):
+    sizes, totals_by_fold = [], aggregates.totals_by_fold
+
+    def measured(*arguments):
+        sizes.append((totals := totals_by_fold(*arguments)).array.nbytes)
+        return totals
+
+    monkeypatch.setattr(aggregates, "totals_by_fold", measured)
+    monkeypatch.setattr(Budget, "streaming_bytes", 1 << 20)
+    workflow = one_node("TargetEncoding: {target: y, kfold: 100}", "[k]")
+    assert one_job.run(workflow, {"k": list(range(2000)), "y": [0, 1] * 1000})["TE_k_y"] == [0.5] * 2000
+    assert max(sizes) <= 1 << 20 < sum(sizes)

@@ -11,7 +11,7 @@ from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import codable, copies_in, input_names, lineage, rows_of
 from etlcli.expr.evaluate import uses_of
 from etlcli.expr.fusion import fusions_in
-from etlcli.expr.nodes import Apply, Expr, Grouping, Hash, Lookup, Probe, walk
+from etlcli.expr.nodes import Across, Apply, Expr, Grouping, Hash, Lookup, Probe, walk
 
 
 @dataclass
@@ -67,6 +67,8 @@ def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]
     """The bytes that a row gains beyond the width of its inputs, and how many rows it can become."""
     nodes = list(walk(roots, set(known)))
     gained = sum(node.width for node in nodes if isinstance(node, Apply))
+    # Where all its keys differ, a batch that is summed up has a result for each row.
+    gained += sum(node.width or 8 for node in nodes if isinstance(node, Across) and node.grouping.partial)
     for node in (node for node in nodes if isinstance(node, Probe)):
         gained += sum(map(node.table.bytes_of, node.columns)) // max(node.table.rows, 1)
     return gained, max((copies_in(rows_of(root)) for root in roots), default=1)

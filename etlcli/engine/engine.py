@@ -24,7 +24,7 @@ _SMALLEST_TASK_ROWS = 1 << 16
 _WORTH_A_CALL_ROWS, _WIDE_VALUE_BYTES = 1 << 15, 256
 """Each column costs some calls for each batch, so a batch of many narrow ones outgrows the cache if memory allows."""
 _SUMMED_UP_ROWS = 1 << 20
-"""A batch that is summed up by key sends on a row for each, and a larger one has fewer keys for its rows."""
+"""Such a batch sends on a row for each key, and a larger one has fewer keys for its rows."""
 _SAMPLE_ROWS = 256
 _SAMPLE_FILES = 3
 _WORTH_FUSING_VALUES = 10_000_000
@@ -84,7 +84,7 @@ class Engine:
     ) -> int:
         """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones.
 
-        A row becomes `gained` bytes wider, and `copies` rows.
+        A row becomes `gained` bytes wider, and `copies` rows. A batch is `summed_up` if it is aggregated by key.
         """
         width = max(self.row_bytes(columns) + gained, 1)
         widest = max([gained // 4, *(self._widths[name] for name in columns)])
@@ -93,9 +93,10 @@ class Engine:
         fastest = max(
             capacity.batch_bytes // width, _WORTH_A_CALL_ROWS if width < _WIDE_VALUE_BYTES * len(columns) else 0
         )
-        most = max(capacity.batch_rows, _SUMMED_UP_ROWS) if summed_up else capacity.batch_rows
-        rows = min(most, fastest, self.budget.streaming_bytes // working)
-        return max(rows // copies, 1)
+        rows = min(capacity.batch_rows, fastest)
+        if summed_up:
+            rows = max(rows, min(_SUMMED_UP_ROWS, capacity.batch_bytes // max(self.row_bytes(columns), 1)))
+        return max(min(rows, self.budget.streaming_bytes // working) // copies, 1)
 
     def batch_rows(
         self,

@@ -234,7 +234,7 @@ class Passes:
         work = Grouped(
             grouping, outputs, _number_bits(grouping.parent), Ranges(0, HASHES, 1), limits, engine.workspace.salt
         )
-        width = engine.row_bytes(input_names(work.operands)) + 8 * len(work.operands)
+        width = engine.row_bytes(input_names(work.operands)) + sum(getattr(x, "width", 0) or 8 for x in work.operands)
         to_fit = 5 * limits.cost(Size(rows, rows * width)) // (4 * max(engine.workspace.table_bytes, 1))
         to_share = min(engine.grouping_threads, rows // engine.least_task_rows)
         parts = max(to_fit, to_share, rows // (2 * engine.budget.capacity.batch_rows), 1)
