@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from etlcli.engine.engine import Engine
+from etlcli.engine.engine import Engine, Growth
 from etlcli.engine.exchange import Stored
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs
 from etlcli.engine.sampling import Sampler
@@ -33,8 +33,7 @@ class Readers:
         engine, known, as_keys = self.engine, self.known, {*counted, *probed}
         uses, columns = uses_of(roots, known), input_names(roots, known)
         stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
-        summed_up = any(isinstance(node, Grouping) and node.partial for node in uses)
-        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), *growth(roots, known), summed_up)
+        batch_rows = engine.batch_rows(input_names(roots), input_names(counted), growth(roots, known))
         # Groups may be few and far between, so they are counted out in place of the input's rows.
         of_groups, everything = are_of_groups(roots), max(engine.dataset.rows, 1)
         most_results, batch_rows = (batch_rows, everything) if of_groups else (sys.maxsize, batch_rows)
@@ -63,15 +62,13 @@ class Readers:
         )
 
 
-def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> tuple[int, int]:
-    """The bytes that a row gains beyond the width of its inputs, and how many rows it can become."""
+def growth(roots: Sequence[Expr], known: Iterable[Expr] = ()) -> Growth:
     nodes = list(walk(roots, set(known)))
     gained = sum(node.width for node in nodes if isinstance(node, Apply))
-    # Where all its keys differ, a batch that is summed up has a result for each row.
-    gained += sum(node.width or 8 for node in nodes if isinstance(node, Across) and node.grouping.partial)
     for node in (node for node in nodes if isinstance(node, Probe)):
         gained += sum(map(node.table.bytes_of, node.columns)) // max(node.table.rows, 1)
-    return gained, max((copies_in(rows_of(root)) for root in roots), default=1)
+    aggregated = sum(node.width or 8 for node in nodes if isinstance(node, Across) and node.grouping.partial)
+    return Growth(gained, max((copies_in(rows_of(root)) for root in roots), default=1), aggregated)
 
 
 def are_of_groups(roots: Sequence[Expr]) -> bool:

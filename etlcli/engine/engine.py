@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -24,11 +25,22 @@ _SMALLEST_TASK_ROWS = 1 << 16
 _WORTH_A_CALL_ROWS, _WIDE_VALUE_BYTES = 1 << 15, 256
 """Each column costs some calls for each batch, so a batch of many narrow ones outgrows the cache if memory allows."""
 _SUMMED_UP_ROWS = 1 << 20
-"""Such a batch sends on a row for each key, and a larger one has fewer keys for its rows."""
+"""A batch that is summed up sends on a row for each key, and a larger one has fewer keys for its rows."""
 _SAMPLE_ROWS = 256
 _SAMPLE_FILES = 3
 _WORTH_FUSING_VALUES = 10_000_000
 """On fewer, compiling a loop the first time would take far longer than it saves."""
+
+
+class Growth(NamedTuple):
+    """Of a row, as it is computed on."""
+
+    gained: int = 0  # bytes beyond the width of its inputs
+    copies: int = 1
+    aggregated: int = 0  # more bytes, if each batch is summed up by key and all its keys differ
+
+
+_NONE = Growth()
 
 
 class Engine:
@@ -74,18 +86,9 @@ class Engine:
     def row_bytes(self, columns: Collection[str]) -> int:
         return sum(self._widths[name] for name in columns)
 
-    def best_batch_rows(
-        self,
-        columns: Collection[str],
-        counted: Collection[str] = (),
-        gained: int = 0,
-        copies: int = 1,
-        summed_up: bool = False,
-    ) -> int:
-        """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones.
-
-        A row becomes `gained` bytes wider, and `copies` rows. A batch is `summed_up` if it is aggregated by key.
-        """
+    def best_batch_rows(self, columns: Collection[str], counted: Collection[str] = (), growth: Growth = _NONE) -> int:
+        """`counted` are the columns whose keys go into hash tables, which make room for a batch of new ones."""
+        gained = growth.gained + growth.aggregated
         width = max(self.row_bytes(columns) + gained, 1)
         widest = max([gained // 4, *(self._widths[name] for name in columns)])
         working = 3 * width + 16 * widest + 12 * self.row_bytes(counted)
@@ -94,22 +97,15 @@ class Engine:
             capacity.batch_bytes // width, _WORTH_A_CALL_ROWS if width < _WIDE_VALUE_BYTES * len(columns) else 0
         )
         rows = min(capacity.batch_rows, fastest)
-        if summed_up:
+        if growth.aggregated:
             rows = max(rows, min(_SUMMED_UP_ROWS, capacity.batch_bytes // max(self.row_bytes(columns), 1)))
-        return max(min(rows, self.budget.streaming_bytes // working) // copies, 1)
+        return max(min(rows, self.budget.streaming_bytes // working) // growth.copies, 1)
 
-    def batch_rows(
-        self,
-        columns: Collection[str],
-        counted: Collection[str] = (),
-        gained: int = 0,
-        copies: int = 1,
-        summed_up: bool = False,
-    ) -> int:
+    def batch_rows(self, columns: Collection[str], counted: Collection[str] = (), growth: Growth = _NONE) -> int:
         """The user's choice, as far as memory allows."""
         if self.settings.batch_rows is None:
-            return self.best_batch_rows(columns, counted, gained, copies, summed_up)
-        width = max(self.row_bytes(columns) + gained, 1) * copies
+            return self.best_batch_rows(columns, counted, growth)
+        width = max(self.row_bytes(columns) + growth.gained + growth.aggregated, 1) * growth.copies
         return max(min(self.settings.batch_rows, self.budget.streaming_bytes // (4 * width)), 1)
 
     def reading(self, columns: Sequence[str], codable: Collection[str], batch_rows: int) -> Reading:

@@ -13,7 +13,7 @@ from etlcli import profiling
 from etlcli.backends.column import Batch, Column
 from etlcli.engine import shuffle
 from etlcli.engine.batching import growth
-from etlcli.engine.engine import Engine
+from etlcli.engine.engine import Engine, Growth
 from etlcli.engine.layout import Layout, choose_layout, read_edges, task_edges
 from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.engine.passes import Passes
@@ -137,8 +137,8 @@ def write_output(
 def _transform_pass(passes: Passes, outputs: Sequence[Feature], options: OutputOptions, name: str) -> Written:
     engine, roots = passes.engine, [output.expr for output in outputs]
     journal, rows, columns = engine.draft.journal, rows_of(roots[0]), input_names(roots)
-    gained, copies = growth(roots)
-    batch_rows, row_bytes = engine.best_batch_rows(columns, (), gained), engine.row_bytes(columns) + gained
+    gained, copies, _ = growth(roots)
+    batch_rows, row_bytes = engine.best_batch_rows(columns, (), Growth(gained)), engine.row_bytes(columns) + gained
     if 2 * min(options.row_group_rows or 0, engine.dataset.rows * copies) * row_bytes > engine.workspace.table_bytes:
         most = engine.workspace.table_bytes // (2 * row_bytes)
         raise EtlError(f"there is memory for row groups of {most:,} rows; lower --row-group-rows or --workers")

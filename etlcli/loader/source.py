@@ -75,7 +75,7 @@ class Partitions:
 
     def __init__(self, stack: ExitStack, passes: Passes, outputs: Sequence[Feature], buffer_rows: int | None) -> None:
         engine, roots = passes.engine, [x for _, x in outputs]
-        gained, copies = growth(roots)
+        gained, copies, _ = growth(roots)
         self.row_bytes = max(engine.row_bytes(input_names(roots)) + gained, 1)
         affordable = 1 << max(_BUFFER_BYTES // self.row_bytes, 1).bit_length() - 1
         self.buffer_rows = buffer_rows or min(affordable, _MOST_BUFFER_ROWS)

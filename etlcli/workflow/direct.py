@@ -68,7 +68,7 @@ class Direct:
             _WATCHED.add(self._fitted)
             weakref.finalize(self._fitted, resident.forget, cache)
         workspace = Workspace(device, cache, self._fitted.folder, capacity.batch_bytes, capacity.batch_bytes)
-        gained, copies = growth(self._roots)
+        gained, copies, _ = growth(self._roots)
         best = min(capacity.batch_rows, capacity.batch_bytes // (gained + 1)) // copies
         step = max(rows if self._is_grouped else batch_rows or best, 1)
         compute, starts = partial(self._batch, workspace, uses_of(self._roots), step), range(0, rows, step)
