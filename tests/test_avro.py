@@ -11,6 +11,7 @@ import pytest
 from helpers import Refused, one_node
 
 from etlcli.engine.budget import Budget
+from etlcli.io.raw.avro.decoder import Decoder
 
 TEXTS = ["", "a", "é€😀", "a\0", "long " * 40]
 PRIMITIVES = {
@@ -135,6 +136,20 @@ def test_a_record_that_holds_itself_is_passed_over(one_job):
     assert out.data == {"tree.n": [1, 2], "last": ["1", "2"]}
 
 
+def test_missing_records_of_many_fields_are_decoded_a_few_at_a_time(one_job, monkeypatch):
+    sizes, table = [], Decoder.table
+
+    def measured(*arguments):
+        sizes.append((decoded := table(*arguments)).nbytes)
+        return decoded
+
+    monkeypatch.setattr(Decoder, "table", measured)
+    monkeypatch.setattr(Budget, "batch_bytes", 1 << 18)
+    schema = record("row", x=["null", record("wide", **{f"f{i}": "long" for i in range(50)})])
+    out = one_job.run(one_node(), one_job.text(by_hand(schema, (5000, bytes(5000))), ".avro"))
+    assert out["x.f49"] == [None] * 5000 and max(sizes) < 1 << 19 < sum(sizes)
+
+
 def test_an_array_may_come_in_blocks_that_give_their_sizes(one_job):
     array = long(-2) + long(2) + long(5) + long(6) + long(1) + long(7) + long(0)
     content = by_hand(record("row", x={"type": "array", "items": "int"}), (0, b""), (2, array + long(0)))
@@ -152,7 +167,8 @@ def test_a_logical_type_on_the_wrong_kind_of_value_is_ignored(one_job):
         ("long", [(1, long(1)), (2, long(1) + b"\x80")], "row 3 is damaged"),
         ("long", [(1, b"\x80" * 11 + b"\0")], "row 1 is damaged"),
         ("long", [(-1, b"")], "row 1 is damaged"),
-        ("long", [(2**60, long(1))], "row 2 is damaged"),
+        ("long", [(2**20, long(1))], "row 2 is damaged"),
+        ("null", [(2**60, b"")], "row 1 is damaged"),
         ("long", [(1, long(1) * 2)], "a block has bytes left over, at or before row 1"),
         ("int", [(1, long(2**31))], "2147483648 not in range"),
         ("double", [(1, bytes(7))], "row 1 is damaged"),

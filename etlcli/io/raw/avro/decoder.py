@@ -29,6 +29,11 @@ class Decoder:
         first, self._build = self._fields(record, paths, 0)
         self._steps[0] = Step(scan.ROW, 0, first)
         self._program = np.array(self._steps, np.int64)
+        self._noted = max(sum(step.is_noted for step in self._steps), 1)
+
+    def weight_of(self, encoded: Encoded) -> int:
+        """Its bytes and its values, since one byte can stand for a missing record of many fields."""
+        return len(encoded.data) + encoded.rows * self._noted
 
     def bytes_of(self, encoded: Encoded) -> int:
         """Its data may go on beyond its rows."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli.io.raw.avro.decoder import Decoder
-from etlcli.io.raw.avro.scan import Encoded, damaged
+from etlcli.io.raw.avro.scan import FREE_STEPS, Encoded, damaged
 from etlcli.io.raw.avro.schema import tree_of
 from etlcli.io.raw.typed import Run, TypedFile, in_runs
 
@@ -33,7 +33,7 @@ class AvroFile(TypedFile):
         untold: Any = SimpleNamespace(read=stream.read, tell=lambda: 0)
         reader, size = fastavro.block_reader(untold), size // _GROWTH + 1
         decoder = Decoder(tree_of(reader.writer_schema, {}), paths)
-        for run in in_runs(_pieces(reader, decoder, size), lambda piece: len(piece.data) + piece.rows, size):
+        for run in in_runs(_pieces(reader, decoder, size), decoder.weight_of, size):
             yield sum(piece.rows for piece in run), partial(decoder.table, run)
 
 
@@ -42,9 +42,9 @@ def _pieces(blocks: Iterable[Any], decoder: Decoder, size: int) -> Iterator[Enco
     first_row = 0
     for block in blocks:
         rest = Encoded(np.frombuffer(block.bytes_.getvalue(), np.uint8), first_row, block.num_records)
-        if rest.rows < 0:
+        if not 0 <= rest.rows <= len(rest.data) + FREE_STEPS:
             raise damaged(first_row)
-        while (rows := rest.rows * size // max(len(rest.data), 1) + 1) < rest.rows:
+        while (rows := rest.rows * size // max(decoder.weight_of(rest), 1) + 1) < rest.rows:
             end = decoder.bytes_of(rest._replace(rows=rows))
             yield Encoded(rest.data[:end], rest.first_row, rows)
             rest = Encoded(rest.data[end:], rest.first_row + rows, rest.rows - rows)

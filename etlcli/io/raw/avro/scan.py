@@ -24,7 +24,7 @@ CALL = 8  # goes to the step `argument`, and goes on after its RETURN
 RETURN = 9
 
 _MOST_DEPTH, _MOST_BYTES = 1000, 2**31 - 1
-_STEPS_PER_BYTE, _FREE_STEPS = 64, 1 << 24
+_STEPS_PER_BYTE, FREE_STEPS = 64, 1 << 24
 """A null takes no bytes, so a few bytes can claim an endless list of them."""
 
 
@@ -55,7 +55,7 @@ def scan(program: Array, encoded: Encoded) -> tuple[list[Array], int]:
     while True:  # Only steps within an array can need more room, and the first round counts it.
         edges = np.concatenate([[0], np.cumsum(room)])
         words, ends, items = np.empty(edges[-1], np.int64), edges[:-1].copy(), np.zeros(len(program), np.int64)
-        steps = _FREE_STEPS + _STEPS_PER_BYTE * len(data)
+        steps = FREE_STEPS + _STEPS_PER_BYTE * len(data)
         taken = _walk(program, data, rows, steps, np.empty(_MOST_DEPTH, np.int64), items, words, ends, edges[1:])
         if taken < 0:
             raise damaged(first_row + ~taken)
