@@ -36,11 +36,14 @@ def as_one_key(members: Sequence[Feature], name: str = "") -> Feature:
 
 def all_present(features: Sequence[Feature]) -> Expr | None:
     """None if no value can be missing."""
-    present = None
-    for field, x in features:
-        if field.nullable:
-            present = is_present(x) if present is None else present & is_present(x)
-    return present
+    flags = [is_present(x) for field, x in features if field.nullable]
+    return _all_of(flags) if flags else None
+
+
+def _all_of(flags: Sequence[Expr]) -> Expr:
+    """By halves, since a chain of thousands would be too deep to evaluate."""
+    half = len(flags) // 2
+    return _all_of(flags[:half]) & _all_of(flags[half:]) if half else flags[0]
 
 
 def position_in(table: Any, key: Expr) -> Expr:

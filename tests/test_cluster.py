@@ -10,6 +10,7 @@ from clusters import Cluster
 from distributed import Client
 from events import events
 from helpers import Job, Output, Refused, close, etl, etl_process, memory_for, one_node, wait_for
+from test_large_workflows import ADDING_300
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,11 @@ def test_neither_rows_nor_vocabularies_reach_the_client(cluster, tmp_path, monke
     monkeypatch.setattr(Client, "get", lambda *arguments: returned.append(get(*arguments)) or returned[-1])
     assert job.run(one_node("Categorify"), np.arange(300_000)).sizes == [300_003]
     assert returned and len(repr(returned)) < 2000 and "array" not in repr(returned)
+
+
+def test_a_deep_workflow_reaches_the_workers(cluster, tmp_path):
+    job = Job(tmp_path, "cpu", ["--scheduler", cluster.address])
+    assert job.run(one_node(ADDING_300), [1, None])["x"] == [301, None]
 
 
 def test_a_bad_row_is_reported_from_a_worker(cluster, tmp_path):

@@ -36,6 +36,8 @@ CASES = {
     "YAML depth": ("a: " + "[" * 500_000, None, ":1: is nested deeper than the limit of 64"),
     "YAML aliases": (ALIASES, None, "aliases make more than the limit of 1,000,000 values"),
     "YAML loop": ("nodes: &x {a: *x}", None, "is nested deeper"),
+    "steps": (one_node("LogOp, " * 50_000), None, 'LogOp takes "a" past the limit of 2,000 steps'),
+    "filters": (one_node("Dropna, " * 50_000), None, "Dropna is past the limit of 64 ops that change the rows"),
     "SQL size": (one_node(f"Filter: {{where: {'a + ' * 30_000}a}}"), None, "over 100,000 characters"),
     "SQL depth": (one_node(f"Filter: {{where: {'(' * 40_000}a{')' * 40_000}}}"), None, "nested too deeply"),
 }

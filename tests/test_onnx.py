@@ -8,6 +8,7 @@ import pytest
 from helpers import Refused, close, etl, one_node
 from onnx import TensorProto, helper, numpy_helper
 from test_every_op import workflow_for
+from test_large_workflows import ADDING_300
 from test_sql import CASES, TABLE
 from ways import by_onnx
 
@@ -115,6 +116,13 @@ ROWS = pa.table(
         "k": ["x", "y", None],
     }
 )
+
+
+def test_a_deep_workflow_agrees_or_is_refused(cpu):
+    table = pa.table({"x": [1, None], "s": ["a", "b"]})
+    agrees(cpu, cpu.fit(one_node(ADDING_300, "[x]"), table), table.select(["x"]))
+    with pytest.raises(Refused, match="HashBucket cannot be exported"):
+        exported(cpu, cpu.fit(one_node(f"HashBucket: {{num_buckets: 9}}, {ADDING_300}", "[s]"), table))
 
 
 def test_a_failed_check_stops_the_graph_or_shows_in_the_cut_one(cpu):

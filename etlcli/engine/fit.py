@@ -18,8 +18,8 @@ from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.engine.passes import KeptRun, Passes
 from etlcli.engine.reader import Reader
 from etlcli.errors import EtlError
-from etlcli.expr.analysis import input_names, lookups_by_level, rows_of
-from etlcli.expr.nodes import Expr, SourceRows
+from etlcli.expr.analysis import Finder, lookups_by_level, rows_of
+from etlcli.expr.nodes import Expr, Input, SourceRows
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
 from etlcli.store.journal import Note
@@ -147,13 +147,15 @@ def _layout(passes: Passes, requests: Mapping[str, Request]) -> tuple[list[list[
 def _column_groups(engine: Engine, requests: Mapping[str, Request]) -> list[list[str]]:
     """Requests that read the same column stay together."""
     clusters: dict[str, list[str]] = {}
+    columns_of: dict[str, set[str]] = {}
     cluster_of_column: dict[str, str] = {}
+    inputs_in = Finder(Input)
     for key, request in requests.items():
-        columns = input_names(request.inputs)
+        columns = dict.fromkeys(node.name for node in inputs_in(request.inputs))
         joined = dict.fromkeys(cluster_of_column[name] for name in columns if name in cluster_of_column)
         clusters[key] = [member for other in joined for member in clusters.pop(other)] + [key]
-        for member in clusters[key]:
-            cluster_of_column |= dict.fromkeys(input_names(requests[member].inputs), key)
+        columns_of[key] = set(columns).union(*map(columns_of.pop, joined))
+        cluster_of_column |= dict.fromkeys(columns_of[key], key)
     count = min(len(clusters), _group_count(engine, sum(request.statistic.keyed for request in requests.values())))
     ordered = list(clusters.values())
     return [[key for cluster in ordered[i::count] for key in cluster] for i in range(count)]

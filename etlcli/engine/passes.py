@@ -25,7 +25,7 @@ from etlcli.engine.partitions import Partition, partitions_at
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs, not_hot
 from etlcli.engine.sampling import Sampler
 from etlcli.engine.works import HASHES, REPEAT_BITS, Grouped, Probed, numbered
-from etlcli.expr.analysis import copies_in, input_names, lookups_by_level, rows_of
+from etlcli.expr.analysis import Finder, copies_in, input_names, lookups_by_level, rows_of
 from etlcli.expr.nodes import Across, Expr, Grouping, Lookup, Probe, Rows, Unfitted, Whole, apply, walk
 from etlcli.progress import Advance
 from etlcli.stats.profile import Sampled
@@ -58,7 +58,7 @@ class Passes:
         self.kept_bytes = 0
         self._kept: Mapping[tuple[Expr, str], list[KeptRun]] = {}
         self._roots: list[Expr] = []
-        self._wanted: list[Expr] = []
+        self._by_exchange: dict[object, list[Expr]] = {}  # all that the job will ask of each
         self._remembered: dict[str, Runs] = {}
         self._results: dict[object, _Result] = {}  # by a grouping's name, or by a table's file and positions
         self._held: dict[tuple[str, str], int] = {}  # the bytes of the tables' columns that stay in memory
@@ -66,12 +66,12 @@ class Passes:
     def expect(self, wanted: Iterable[Expr], kept: Mapping[tuple[Expr, str], list[KeptRun]], kept_bytes: int) -> None:
         """`wanted` is all that the job has yet to compute, and `kept` is by key and vocabulary file."""
         self._roots, self._kept, self.kept_bytes = list(wanted), kept, kept_bytes
-        self._wanted, needed = list(walk(self._roots)), set(input_names(self._roots))
+        nodes, needed = list(walk(self._roots)), set(input_names(self._roots))
         self._remembered = {name: runs for name, runs in self._remembered.items() if name in needed}
-        names = {node.name for node in self._wanted if isinstance(node, Grouping)}
+        names = {node.name for node in nodes if isinstance(node, Grouping)}
         for key in [key for key in self._results if key not in names]:
             discard_all(self._results.pop(key).stored.parcels)
-        ready = [x for x in self._wanted if isinstance(x, Whole | Probe) and not isinstance(x.table, Unfitted)]
+        ready = [x for x in nodes if isinstance(x, Whole | Probe) and not isinstance(x.table, Unfitted)]
         self._held = {(x.table.file, x.column): 2 * x.table.bytes_of(x.column) for x in ready if isinstance(x, Whole)}
         sizes = {
             (x.table.file, name): x.table.bytes_of(name) for x in ready if isinstance(x, Probe) for name in x.columns
@@ -80,6 +80,7 @@ class Passes:
         for column in sorted(sizes, key=sizes.__getitem__):
             if (room := room - 2 * sizes[column]) >= 0:  # It is held twice while it is read.
                 self._held[column] = sizes[column]
+        self._by_exchange = self._grouped_by_exchange(nodes)
 
     @property
     def room(self) -> int:
@@ -171,11 +172,8 @@ class Passes:
         """Runs the exchanges that the roots need, and gives their results with the nodes that they answer."""
         apart = {node for node in walk(roots) if self._exchange_of(node) is not None}
         reached = [*roots, *(operand for node in walk(roots, apart) for operand in node.operands)]
-        by_exchange: dict[object, list[Expr]] = {}
-        for node in dict.fromkeys(node for node in reached if node in apart):
-            by_exchange.setdefault(self._exchange_of(node), []).append(node)
         answers = []
-        for key, nodes in by_exchange.items():
+        for key, nodes in self._grouped_by_exchange(dict.fromkeys(reached)).items():
             labels = {x: x.name if isinstance(x, Across) else x for x in nodes if not isinstance(x, Grouping)}
             if key not in self._results or not set(labels.values()) <= set(self._results[key].columns):
                 discard_all(self._results.pop(key).stored.parcels if key in self._results else ())
@@ -184,6 +182,13 @@ class Passes:
             rows = {x if isinstance(x, Grouping) else x.grouping: -1 for x in nodes if isinstance(x, Grouping | Across)}
             answers.append((stored, {node: columns.index(label) for node, label in labels.items()} | rows))
         return answers
+
+    def _grouped_by_exchange(self, nodes: Iterable[Expr]) -> dict[object, list[Expr]]:
+        grouped: dict[object, list[Expr]] = {}
+        for node in nodes:
+            if (key := self._exchange_of(node)) is not None:
+                grouped.setdefault(key, []).append(node)
+        return grouped
 
     def _exchange_of(self, node: Expr) -> object:
         """None for a node that a batch computes by itself."""
@@ -197,12 +202,8 @@ class Passes:
 
     def _exchanged(self, key: object, asked: list[Expr]) -> _Result:
         """It answers all that the job will ask of it, as far as that has been fitted."""
-        engine, first = self.engine, asked[0]
-        later = [
-            x
-            for x in self._wanted
-            if self._exchange_of(x) == key and not any(isinstance(y, Unfitted) for y in walk([x]))
-        ]
+        engine, first, unfitted_in = self.engine, asked[0], Finder(Unfitted)
+        later = [x for x in self._by_exchange.get(key, ()) if not unfitted_in([x])]
         nodes = list(dict.fromkeys([*asked, *later]))
         work: Grouped | Probed
         if isinstance(first, Probe):

@@ -43,9 +43,8 @@ class Stage:
         from dask.task_spec import List, Task, TaskRef
 
         key = (self._prefix, len(self._graph))
-        self._graph[key] = Task(
-            key, partial(_on_device, self._name, self._device, function), *([] if after is None else [List(*after)])
-        )
+        call = _Opaque(key, partial(_on_device, self._name, self._device, function))
+        self._graph[key] = Task(key, call, *([] if after is None else [List(*after)]))
         return TaskRef(key)
 
     def add_once(self, journal: Journal, name: Sequence[object], rows: float, function: Callable[[], Any]) -> "TaskRef":
@@ -58,6 +57,19 @@ class Stage:
 
     def compute(self, wanted: "Sequence[TaskRef]") -> list[Any]:
         return list(self._run(self._graph, [task.key for task in wanted])) if wanted else []
+
+
+class _Opaque:
+    """Dask would fingerprint all that a task holds, and each shared expression again for each path to it."""
+
+    def __init__(self, key: tuple[str, int], function: Callable[..., Any]) -> None:
+        self._key, self._function = key, function
+
+    def __call__(self, *results: Any) -> Any:
+        return self._function(*results)
+
+    def __dask_tokenize__(self) -> tuple[str, int]:
+        return self._key
 
 
 def _on_device(stage: str, device: Device | None, function: Callable[..., _T], *results: Any) -> _T:

@@ -1,7 +1,7 @@
 """What can be told of expressions without running them."""
 
 from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from etlcli.expr.nodes import (
     Across,
@@ -27,6 +27,7 @@ from etlcli.expr.nodes import (
 )
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Node = TypeVar("_Node", bound=Expr)
 
 
 def keeps_values(function: _Function) -> _Function:
@@ -39,6 +40,27 @@ def takes_codes(function: _Function) -> _Function:
     """Marks a function of one text column and constants, which can as well be run on each distinct value once."""
     function.takes_codes = True  # type: ignore[attr-defined]
     return function
+
+
+class Finder(Generic[_Node]):
+    """Lists the nodes of one kind under each of many roots.
+
+    Thousands of columns may share rows that depend on all of them, as after Dropna, so those are searched once.
+    """
+
+    def __init__(self, kind: type[_Node], known: Container[Expr] = ()) -> None:
+        self._kind, self._known, self._under = kind, known, dict[Expr, list[_Node]]()
+
+    def __call__(self, roots: Iterable[Expr]) -> list[_Node]:
+        found = []
+        for node in walk_by(roots, lambda x: () if isinstance(x, Rows) else x.operands, self._known):
+            if isinstance(node, self._kind):
+                found.append(node)
+            if isinstance(node, Rows):
+                if node not in self._under:
+                    self._under[node] = self(node.operands)
+                found += self._under[node]
+        return list(dict.fromkeys(found))
 
 
 def input_names(roots: Iterable[Expr], known: Container[Expr] = (), table: str | None = None) -> list[str]:
@@ -132,10 +154,9 @@ def codable(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
 def lookups_by_level(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[list[Lookup]]:
     """Each in a later level than those that its key needs."""
     levels: dict[int, list[Lookup]] = {}
-    for node in walk(roots, known):
-        if isinstance(node, Lookup):
-            depth = sum(isinstance(inner, Lookup) for inner in walk([node.key], known))
-            levels.setdefault(depth, []).append(node)
+    lookups_in = Finder(Lookup, known)
+    for node in lookups_in(roots):
+        levels.setdefault(len(lookups_in([node.key])), []).append(node)
     return [levels[depth] for depth in sorted(levels)]
 
 

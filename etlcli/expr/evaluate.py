@@ -1,5 +1,6 @@
 """Runs expressions over one batch, on either device."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from etlcli.backends.segments import Segments
 from etlcli.errors import BadValue, RowError
 from etlcli.expr.analysis import rows_of
 from etlcli.expr.nodes import (
+    SHALLOW,
     Across,
     Apply,
     Call,
@@ -34,6 +36,7 @@ from etlcli.expr.nodes import (
     SourceRows,
     Take,
     Whole,
+    high_under,
     walk,
 )
 
@@ -78,6 +81,10 @@ class Evaluation:
     @np.errstate(all="ignore")  # Values under a null are arbitrary, and `Check` guards the others.
     def column(self, node: Expr, stored: np.dtype | None = None) -> Column:
         """`stored` is the type to narrow any numbers to."""
+        if node.height > SHALLOW:
+            for below in high_under(node, self._needs):
+                if not self._has(below):
+                    self._results[below] = self._compute(below)
         x = self._column(node)
         if stored is None or not isinstance(x, Column) or x.is_text or x.array.dtype == stored:
             return x
@@ -92,6 +99,15 @@ class Evaluation:
         if isinstance(rows, Grouping):
             return self._grouped(rows).count if rows.regroups else self.count(rows.parent)
         return self.batch.rows
+
+    def _has(self, node: Expr) -> bool:
+        return node in self._known or node in self._results
+
+    def _needs(self, node: Expr) -> Sequence[Expr]:
+        """Rows are mostly not wanted as a column, and compute their own operands once."""
+        if self._has(node) or isinstance(node, Rows):
+            return ()
+        return [x for x in node.operands if not isinstance(x, Rows)]
 
     def _column(self, node: Expr) -> Column:
         if node in self._known:
@@ -192,9 +208,9 @@ class Evaluation:
 
     def _grouped(self, grouping: Grouping) -> Segments:
         if grouping not in self._segments:
-            backend, by, order = self.backend, self._evaluated(grouping.by), self._evaluated(grouping.order)
+            backend, by, order = self.backend, [*map(self.column, grouping.by)], [*map(self.column, grouping.order)]
             words = [part for column in order for part in sorting.sort_words(backend, column, grouping.descending)]
-            alone = None if grouping.alone is None else self._column(grouping.alone).array
+            alone = None if grouping.alone is None else self.column(grouping.alone).array
             self._segments[grouping] = Segments.by(backend, by, words, alone if alone is None or alone.any() else None)
         return self._segments[grouping]
 
@@ -231,7 +247,9 @@ class Evaluation:
             if passed.all():
                 return
         at = int(self._xp.argmin(passed))
-        shown = columns.shown(self.backend, self._column(node.shown), at)
+        # What was dropped is computed again, and kept: each of its users would otherwise repeat all below it.
+        self._uses = dict.fromkeys(walk([node.shown]), sys.maxsize)
+        shown = columns.shown(self.backend, self.column(node.shown), at)
         row = at if condition.lists is None else int((condition.lists.offsets <= at).sum()) - 1
         raise self._error(node.message.replace("{value}", str(shown)), node.condition, row)
 

@@ -1,7 +1,7 @@
 """Runs each stretch of arithmetic as one loop, where the device has one. The plain evaluator decides all else."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,10 @@ class FusedEvaluation(Evaluation):
         if self._uses.get(node) == 1:  # Nothing else wants it in full precision.
             self._stored[node] = stored
         return super().column(node, stored)
+
+    def _needs(self, node: Expr) -> Sequence[Expr]:
+        fusion = self._fusions.get(node)
+        return fusion.columns if fusion and not self._has(node) else super()._needs(node)
 
     def _compute(self, node: Expr) -> Column:
         if fusion := self._fusions.get(node):

@@ -6,7 +6,6 @@ gives a missing result unless the node says otherwise. Nodes compare by identity
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -26,16 +25,34 @@ Function = Literal[
 """Named as in NumPy and CuPy."""
 
 
+SHALLOW = 32
+"""Python's stack holds about 150 nodes. Whatever recurses starts from the bottom on those higher than this."""
+
+
 class Expr:
-    @cached_property
-    def operands(self) -> list["Expr"]:
-        found = []
+    operands: Sequence["Expr"] = ()
+    height = 1  # the nodes on the longest path down
+
+    def __post_init__(self) -> None:
+        operands = []
         for value in vars(self).values():
             if isinstance(value, Expr):
-                found.append(value)
+                operands.append(value)
             elif isinstance(value, tuple):
-                found += [item for item in value if isinstance(item, Expr)]
-        return found
+                operands += [item for item in value if isinstance(item, Expr)]
+        vars(self).update(operands=operands, height=1 + max([x.height for x in operands], default=0))
+
+    def __getstate__(self) -> tuple[list["Expr"], dict[str, Any]]:
+        """Pickle recurses too, but not into what it has met. So it first meets a node of each stretch below."""
+        below = [x for x in high_under(self) if x._starts_a_stretch] if self._starts_a_stretch else []
+        return below, vars(self)
+
+    def __setstate__(self, state: tuple[list["Expr"], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
+    @property
+    def _starts_a_stretch(self) -> bool:
+        return any(0 < x.height // SHALLOW < self.height // SHALLOW for x in self.operands)
 
     def __add__(self, other: "Expr | Number") -> "Expr":
         return call("add", self, other)
@@ -254,6 +271,15 @@ def apply(function: Callable[..., Column], *arguments: Any, width: int = 0, rows
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
     """Each node once, leaving out the `known` ones and what only they need."""
     return walk_by(roots, attrgetter("operands"), known)
+
+
+def high_under(node: Expr, inner: Callable[[Expr], Sequence[Expr]] = attrgetter("operands")) -> list[Expr]:
+    """What it needs that is not shallow, each after its own operands."""
+
+    def high(parent: Expr) -> list[Expr]:
+        return [x for x in inner(parent) if x.height > SHALLOW]
+
+    return sorted(walk_by(high(node), high), key=attrgetter("height"))
 
 
 def walk_by(

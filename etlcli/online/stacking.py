@@ -16,7 +16,7 @@ from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Batch, Column
 from etlcli.errors import RowError
 from etlcli.expr.evaluate import Evaluation
-from etlcli.expr.nodes import Call, Cast, Check, Coalesce, Expr, Hash, Input, IsMissing, Lookup, apply, walk
+from etlcli.expr.nodes import SHALLOW, Call, Cast, Check, Coalesce, Expr, Hash, Input, IsMissing, Lookup, apply, walk
 from etlcli.online.coercion import Coercion
 from etlcli.online.tables import Stacked, Tables
 from etlcli.ops.base import Feature
@@ -74,6 +74,8 @@ def stacked(outputs: Sequence[Feature], inputs: Mapping[str, Coercion], tables: 
 
 def _shape(root: Expr, inputs: Mapping[str, Coercion]) -> tuple[object, ...] | None:
     """Equal for expressions that differ only in inputs, constants and vocabularies. None if it cannot be stacked."""
+    if root.height > SHALLOW:
+        return None
     numbers = {node: number for number, node in enumerate(walk([root]))}
     shape: list[object] = []
     for node in numbers:

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from etlcli.engine.fit import Request
 from etlcli.errors import EtlError
-from etlcli.expr.analysis import global_groupings, input_names, key_names
+from etlcli.expr.analysis import Finder, input_names, key_names
 from etlcli.expr.nodes import Across, Expr, Grouping, Unfitted, walk
 from etlcli.fields import Tag
 from etlcli.ops.base import Feature, Group, Op
@@ -32,10 +32,13 @@ class Plan:
     @cached_property
     def waiting(self) -> dict[str, Request]:
         """What the output needs and has not got, directly or for the sake of another statistic."""
-        needed = [*unfitted(self.roots), *self.for_other_roles]
+        unfitted_in, waiting = Finder(Unfitted), {}
+        needed = [*(x.statistic for x in unfitted_in(self.roots)), *self.for_other_roles]
         for key in needed:
-            needed += [earlier for earlier in unfitted(self.requests[key].inputs) if earlier not in needed]
-        return {key: self.requests[key] for key in needed}
+            if key not in waiting:
+                waiting[key] = self.requests[key]
+                needed += [x.statistic for x in unfitted_in(waiting[key].inputs) if x.statistic not in waiting]
+        return waiting
 
     @property
     def wanted(self) -> list[Expr]:
@@ -60,10 +63,11 @@ class Plan:
             ) from None
 
     def _levels(self, aggregates: dict[Grouping, list[Expr]]) -> list[dict[str, Request]]:
-        sorter = TopologicalSorter[str]()
+        sorter, groupings_in, unfitted_in = TopologicalSorter[str](), Finder(Grouping), Finder(Unfitted)
+        waits_of = {grouping: unfitted_in(nodes) for grouping, nodes in aggregates.items() if not grouping.partial}
         for key, request in self.waiting.items():
-            grouped = (x for grouping in global_groupings(request.inputs) for x in aggregates.get(grouping, ()))
-            sorter.add(key, *unfitted([*request.inputs, *grouped]))
+            grouped = (x for grouping in groupings_in(request.inputs) for x in waits_of.get(grouping, ()))
+            sorter.add(key, *(x.statistic for x in (*unfitted_in(request.inputs), *grouped)))
         sorter.prepare()
         levels = []
         while ready := set(sorter.get_ready()):

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from etlcli.engine.fit import Request
 from etlcli.errors import EtlError, suggestion
+from etlcli.expr.analysis import lineage
 from etlcli.expr.functions import basic
 from etlcli.expr.nodes import Expr, Grouping, Input, Picked, Rows, SourceRows, Take, Unfitted, apply
 from etlcli.expr.profiled import label
@@ -24,6 +25,7 @@ from etlcli.workflow.graph import INPUT, OTHER_NODE, Graph, Node
 from etlcli.workflow.plan import Plan
 
 _NUMERIC_TAGS = ("binary", "regression", Tag.CONTINUOUS)
+_MOST_STEPS, _MOST_CHANGES_OF_ROWS = 2000, 64
 
 Columns = Mapping[str, Sequence[Field]]
 """Of each side table, and of the input under the name ""."""
@@ -131,6 +133,7 @@ class _Planner:
                 context.begin(op, (*path, "ops", i), groups)
                 try:
                     groups = op.apply(groups, context) if groups else groups
+                    _require_few_steps(groups)
                 except EtlError as error:
                     raise self.document.error((*path, "ops", i), f"{type(op).__name__} {error}") from None
                 label((x for group in groups for _, x in group), context.op_name)
@@ -275,6 +278,8 @@ class _Context:
         return f"{number:03}-{safe}"
 
     def move_to(self, rows: Picked | Grouping) -> None:
+        if len(lineage(rows)) > _MOST_CHANGES_OF_ROWS + 1:
+            raise EtlError(f"is past the limit of {_MOST_CHANGES_OF_ROWS} ops that change the rows, one after another")
         self.rows = rows
         self.visible = (
             {k: Feature(x.field, Take(x.expr, rows)) for k, x in self.visible.items()}
@@ -287,6 +292,12 @@ class _Context:
 
     def guard(self, check: Callable[[Sequence[Feature], Sequence[Expr]], None]) -> None:
         self._planner.guards.append((self._path, self._op, check))
+
+
+def _require_few_steps(groups: list[Group]) -> None:
+    for field, x in features_in(groups):
+        if x.height > _MOST_STEPS:
+            raise EtlError(f'takes "{field.name}" past the limit of {_MOST_STEPS:,} steps from the input')
 
 
 def _with_list_tag(field: Field) -> Field:

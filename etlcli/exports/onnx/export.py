@@ -51,7 +51,7 @@ class _Built:
         self.features: dict[str, Tensor] = {}
         for field, x in outputs:
             try:
-                self._output(field, self._translation.traced(x))
+                self._output(field, self._translation.output(x))
             except Unsupported as error:
                 raise EtlError(f"{self._op_of(error.node, plan)} cannot be exported to ONNX: {error.reason}") from None
         self.failures = self._translation.failures

@@ -1,6 +1,7 @@
 """Turns expressions into tensors. Every tensor is [rows, 1], or for lists and their elements [rows, longest]."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_, or_
@@ -47,19 +48,25 @@ class Translation:
     def __init__(self, graph: Graph, inputs: Mapping[str, Traced], tables: Tables) -> None:
         self.graph, self._inputs, self._tables, self._backend = graph, inputs, tables, tables.workspace.backend
         self._one_a_row = graph.constant(0, INT).spread_like(self._first_column(next(iter(inputs.values())).values))
-        self._traced: dict[Expr, Traced] = {}
+        self._traced: dict[Expr, Traced | Unsupported] = {}
         self.failures: list[tuple[Tensor, str]] = []
         """Where each check fails, as [rows, 1], with its message."""
+
+    def output(self, node: Expr) -> Traced:
+        for below in nodes.high_under(node):
+            with suppress(Unsupported):  # What uses it may do without.
+                self.traced(below)
+        return self.traced(node)
 
     def traced(self, node: Expr) -> Traced:
         if node not in self._traced:
             try:
                 self._traced[node] = self._translated(node)
-            except Unsupported:
-                if (table := self._of_one_key(node)) is None:
-                    raise
-                self._traced[node] = table
-        return self._traced[node]
+            except Unsupported as refusal:
+                self._traced[node] = self._of_one_key(node) or refusal
+        if isinstance(result := self._traced[node], Unsupported):
+            raise result
+        return result
 
     def in_range(self, x: Traced) -> Tensor | None:
         """Which places of a list hold its elements."""
