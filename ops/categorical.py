@@ -80,7 +80,7 @@ class Categorify(Op):
         if not self.single_table:
             return [self._encoded(keys, fit, total=capacity) for keys, fit, capacity in fitted]
         if waiting := pending([fit for _, fit, _ in fitted], []):
-            return [self._encoded(keys, waiting.of(*waiting.inputs)) for keys, _, _ in fitted]
+            return [self._encoded(keys, waiting.of(waiting)) for keys, _, _ in fitted]
         sizes = {x.file: capacity or x.first_id + x.size for _, x, capacity in fitted if not isinstance(x, Unfitted)}
         *starts, total = accumulate(sizes.values(), initial=0)
         offsets = dict(zip(sizes, starts, strict=True))

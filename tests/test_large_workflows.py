@@ -63,7 +63,7 @@ def test_dropna_of_many_columns(one_job):
 def test_planning_grows_as_the_columns_do(cpu, ops):
     def calls(count):
         with cProfile.Profile() as profile:
-            cpu.run(one_node(ops), wide(count))
+            cpu.transform(cpu.fit(one_node(ops), wide(count)), wide(count))
         return sum(x[1] for (_, _, name), x in pstats.Stats(profile).stats.items() if name == "walk_by")
 
     assert 0 < calls(160) < 5 * calls(40)

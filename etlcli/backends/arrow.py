@@ -56,6 +56,13 @@ def from_numpy(values: Array, valid: Array | None = None) -> pa.Array:
     return to_arrow(Column(values, valid), pa.from_numpy_dtype(values.dtype))
 
 
+def drained(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """The batches as one. The list is emptied, so that they are not held twice."""
+    whole = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    batches.clear()
+    return whole
+
+
 def to_pandas(table: pa.Table, steady: bool = False) -> Any:
     """Integers with nulls get pandas' nullable types, since floats would merge large ids.
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from etlcli import dtypes
 from etlcli.backends import structs
-from etlcli.backends.arrow import from_arrow
+from etlcli.backends.arrow import drained, from_arrow
 from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, ArrowPart, Encoding, ParquetFile, Piece
 from etlcli.errors import BadColumn, EtlError
 
@@ -148,23 +148,16 @@ def read(pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterato
     for piece in pieces:
         for batch in _read_piece(piece, schema, batch_rows):
             if rows + len(batch) > batch_rows or min(rows, len(batch)) >= large:
-                yield _joined(held)
+                yield drained(held)
                 rows = 0
             held.append(batch)
             rows += len(batch)
             if len(batch) >= large:  # It goes on while it is in the cache.
                 del batch
-                yield _joined(held)
+                yield drained(held)
                 rows = 0
     if held:
-        yield _joined(held)
-
-
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    """Empties the list."""
-    whole = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-    batches.clear()
-    return whole
+        yield drained(held)
 
 
 def _read_piece(piece: Piece, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -78,8 +79,12 @@ def _matches_hidden(path: str, pattern: str) -> bool:
 
 
 def _natural_order(path: str) -> tuple[list[list[str | int]], str]:
-    split = (re.split(r"([0-9]+)", part) for part in path.split("/"))
-    return [[int(piece) if i % 2 else piece for i, piece in enumerate(pieces)] for pieces in split], path
+    return list(map(_words_and_numbers, path.split("/"))), path
+
+
+@lru_cache(64)  # Thousands of files share their folders.
+def _words_and_numbers(name: str) -> list[str | int]:
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _partition_values(path: str) -> dict[str, str | None]:

@@ -41,7 +41,7 @@ class Target(ABC):
         self.work = f"{parent}/.{name}{files.PARTIAL_SUFFIX}"
 
     def refuse_to_hold(self, inputs: Iterable[str]) -> None:
-        for given in inputs:
+        for given in inputs if files.exists(self.path) else ():  # Resolving thousands of paths takes a while.
             if (given if files.is_remote(given) else os.path.realpath(given)).startswith(f"{self.path}/"):
                 raise EtlError(f"{self.given}: holds {given}, which this run reads; write somewhere else")
 

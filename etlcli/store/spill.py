@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import profiling
-from etlcli.backends.arrow import from_numpy
+from etlcli.backends.arrow import drained, from_numpy
 from etlcli.backends.column import Array
 from etlcli.store import files
 from etlcli.store.workspace import Workspace
@@ -125,14 +125,14 @@ class SpillReader:
         for path, schema, index in self._files:
             for _, start, length, _ in _entries(index, shards).tolist():
                 if held and held_bytes + length > batch_bytes:
-                    yield _emptied(held)
+                    yield drained(held)
                     held_bytes = 0
                 with profiling.spent_on(profiling.SPILL):
                     message = pa.py_buffer(files.read_bytes(path, start, start + length))
                 held.append(pa.ipc.read_record_batch(message, schema))
                 held_bytes += length
         if held:
-            yield _emptied(held)
+            yield drained(held)
 
 
 def discard(paths: Sequence[str]) -> None:
@@ -140,12 +140,6 @@ def discard(paths: Sequence[str]) -> None:
     for path in paths:
         folder, _, name = path.rpartition("/")
         files.remove(folder, [name])
-
-
-def _emptied(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    whole = pa.concat_batches(batches)
-    batches.clear()
-    return whole
 
 
 def _entries(index: Array, shards: range) -> Array:

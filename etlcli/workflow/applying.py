@@ -69,18 +69,17 @@ class Application:
 
     def _computable(self, offered: Sequence[str], place: str, has_history: bool, progress: Progress) -> set[str]:
         """All the outputs, except targets whose columns the input lacks."""
-        present, names = set(), set(offered)
-        for output, x in self.first.outputs:
-            lacking = [
-                name for name in (_own_inputs([x]) if has_history else input_names([x], table="")) if name not in names
-            ]
-            if not lacking:
-                present.add(output.name)
-            elif Tag.TARGET not in output.tags:
-                raise EtlError(f'{place}: has no column "{lacking[0]}"; {suggestion(lacking[0], offered)}')
+        outputs, names = self.first.outputs, set(offered)
+
+        def lacking(roots: Sequence[Expr]) -> list[str]:
+            return [x for x in (_own_inputs(roots) if has_history else input_names(roots, table="")) if x not in names]
+
+        for name in lacking([x for output, x in outputs if Tag.TARGET not in output.tags]):
+            raise EtlError(f'{place}: has no column "{name}"; {suggestion(name, offered)}')
+        present = {output.name for output, x in outputs if Tag.TARGET not in output.tags or not lacking([x])}
         if not present:
             raise EtlError(f"{place}: has none of the workflow's columns")
-        if absent := [output.name for output, _ in self.first.outputs if output.name not in present]:
+        if absent := [output.name for output, _ in outputs if output.name not in present]:
             progress.note(f"The input lacks the target {', '.join(absent)}, so the output does too.")
         return present
 
@@ -114,7 +113,7 @@ class Application:
 def _own_inputs(roots: Sequence[Expr]) -> list[str]:
     """The columns that a row itself must have, as against its earlier rows."""
 
-    def inner(node: Expr) -> list[Expr]:
+    def inner(node: Expr) -> Sequence[Expr]:
         sees_only_earlier = isinstance(node, Across) and any(isinstance(x, Span) for x in node.arguments)
         return [node.grouping] if sees_only_earlier else node.operands  # type: ignore[attr-defined]
 
