@@ -7,7 +7,9 @@
 #
 #   docker build -t etl-gpu --build-arg EXTRAS=gpu,s3,serve .
 #   docker run --rm --gpus all -u "$(id -u)" -v "$PWD:/work" etl-gpu run workflow.yaml logs -o out
-FROM python:3.12-slim
+#
+# cuDF does not yet install on Python 3.15.
+FROM python:3.14-slim
 ARG EXTRAS=cluster,s3,serve
 
 COPY pyproject.toml README.md LICENSE /source/

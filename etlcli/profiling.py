@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 READ, WRITE, SPILL, OTHER = "read", "write", "spill", "the rest"
 
@@ -94,10 +92,10 @@ def held(activity: str, size: Callable[..., int], *arguments: Any) -> None:
             account.largest, account.total = max(account.largest, count), account.total + count
 
 
-def each_spent_on(activity: str, items: Iterable[_T], size: Callable[[_T], int] | None = None) -> Iterator[_T]:
+def each_spent_on[T](activity: str, items: Iterable[T], size: Callable[[T], int] | None = None) -> Iterator[T]:
     """Counts the time that it takes to make the items, and not that of their use."""
 
-    def timed(remaining: Iterator[_T]) -> Iterator[_T]:
+    def timed(remaining: Iterator[T]) -> Iterator[T]:
         while True:
             with spent_on(activity):
                 made = list(islice(remaining, 1))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Protocol, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, dataclass_transform
 
 import pydantic
 from pydantic import BaseModel, ConfigDict
@@ -11,7 +11,7 @@ from etlcli.errors import EtlError, suggestion
 from etlcli.expr.nodes import Expr, Grouping, Picked, Rows, Take, Unfitted
 from etlcli.expr.values import Checks, Value
 from etlcli.fields import Field
-from etlcli.stats.base import FitT, Statistic
+from etlcli.stats.base import Fit, Statistic
 from etlcli.validation import explained
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Context(Protocol):
     def position(self) -> Expr:
         """Each row's place in the input of the fit, or in this input if it was not part of that."""
 
-    def learn(
+    def learn[FitT: Fit](
         self,
         name: str,
         statistic: Statistic[FitT],
@@ -185,7 +185,7 @@ class ColumnOp(Op):
         return each(groups, lambda field, x: Feature(self.output_field(field), self.expression(x, field)))
 
 
-class FittedOp(Op, Generic[FitT]):
+class FittedOp[FitT: Fit](Op):
     """Rewrites each column from its own values and a statistic of them."""
 
     @abstractmethod

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from etlcli.errors import EtlError
 from etlcli.ops.base import Op
 from etlcli.ops.functions import LambdaOp
 
-Selectors: TypeAlias = "str | Sequence[str | Sequence[str]]"
-Selection: TypeAlias = "Node | Selectors"
+type Selectors = str | Sequence[str | Sequence[str]]
+type Selection = Node | Selectors
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from etlcli.fields import Field, Tag
 from etlcli.ops.base import ColumnOp, Example, FittedOp, parameter
 from etlcli.ops.numbers import constant_of, type_holding, widened, widest
 from etlcli.ops.settings import AsTypeName
-from etlcli.stats.base import FitT
+from etlcli.stats.base import Fit
 from etlcli.stats.extremes import Extremes, ExtremesFit
 from etlcli.stats.moments import Moments, MomentsFit
 from etlcli.stats.quantiles import Quantiles, QuantilesFit
@@ -83,7 +83,7 @@ class LogOp(ColumnOp):
 FloatType = Annotated[Literal["float32", "float64"], AsTypeName]
 
 
-class _Scaler(FittedOp[FitT]):
+class _Scaler[FitT: Fit](FittedOp[FitT]):
     """Lists pool their elements, and a column without values is an error."""
 
     out_dtype: FloatType = parameter("The type written.", "float32")

@@ -1,15 +1,13 @@
 """Kinds of parameter that several ops have."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import pydantic
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
 from etlcli.errors import EtlError, suggestion
-
-_T = TypeVar("_T")
 
 Names = str | Annotated[list[str], pydantic.Field(min_length=1)]
 Buckets = Annotated[int, pydantic.Field(ge=1, le=2**31 - 3)]
@@ -59,7 +57,7 @@ def require_known(parameter: str, setting: object, names: Iterable[str]) -> None
             raise EtlError(f'has a {parameter} for "{name}", which is not among its columns; {suggestion(name, names)}')
 
 
-def setting_for(parameter: str, setting: _T | Mapping[str, _T], name: str) -> _T:
+def setting_for[T](parameter: str, setting: T | Mapping[str, T], name: str) -> T:
     """Of a parameter that is one value, or one for each column."""
     if not isinstance(setting, Mapping):
         return setting

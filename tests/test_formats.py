@@ -160,7 +160,7 @@ def test_a_json_file_may_lack_a_field_and_an_unused_one_may_be_odd(job):
 @pytest.mark.parametrize(
     ("texts", "workflow", "message"),
     [
-        (['{"a": 1}', "", '{"a": 2,}'], COPY, ".jsonl:3:9: is not a JSON object"),
+        (['{"a": 1}', "", '{"a": 2 3}'], COPY, ".jsonl:3:9: is not a JSON object"),
         (['[{"a": 1}]'], COPY, "`jq -c '.[]'` turns an array into JSON Lines"),
         (['{"a": 1}', '{"a": 1, "a": 2}'], COPY, ".jsonl:2: Column(/a) was specified twice"),
         (['{"a": [1]}', '{"a": [2, "x"]}'], one_node(types={"a": "int8"}), ".jsonl:2: column \"a\" holds 'x'"),

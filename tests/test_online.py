@@ -34,6 +34,7 @@ def fitted_on(data, *chain, **settings):
     return Workflow(node, **settings).fit(pa.table(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RAW_FILES)
 def test_every_way_agrees_on_the_examples(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -263,6 +264,7 @@ def test_a_request_needs_no_dask(cpu):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[{'x': 3}] False\n"
 
 
+@pytest.mark.slow
 def test_what_the_files_read_as_missing_is_missing_in_every_way(cpu):
     text = "s,digits,n,x,other\na,07,1,0.5,1\n,-1,-1,-99.9,1\n?,,,,1\n"
     marks = {"s": ["?"], "digits": ["-1"], "n": ["-1", "none"], "x": ["-99.9"]}

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from etlcli.api import building, frames, transforming
 from etlcli.api.running import How, HowAndLayout, Layout, Scratch, options_of, settings_of
@@ -24,9 +24,8 @@ from etlcli.workflow.graph import Graph, build_graph
 from etlcli.workflow.planner import Situation
 from etlcli.workflow.sources import Rows
 
-Path: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = Path | Sequence[Path]
-_Frame = TypeVar("_Frame")
+type Path = str | os.PathLike[str]
+type Paths = Path | Sequence[Path]
 
 
 class Workflow:
@@ -118,16 +117,16 @@ class Workflow:
     ) -> Transformed: ...
 
     @overload
-    def transform(
+    def transform[Frame](
         self,
-        data: _Frame,
+        data: Frame,
         *,
         role: Role | None = None,
         only: str | Sequence[str] = (),
         history: Any = None,
         tables: Mapping[str, Any] | None = None,
         **how: Unpack[How],
-    ) -> _Frame: ...
+    ) -> Frame: ...
 
     def transform(
         self,
@@ -159,7 +158,7 @@ class Workflow:
     def fit_transform(self, data: Paths, **how: Unpack[How]) -> Transformed: ...
 
     @overload
-    def fit_transform(self, data: _Frame, **how: Unpack[How]) -> _Frame: ...
+    def fit_transform[Frame](self, data: Frame, **how: Unpack[How]) -> Frame: ...
 
     def fit_transform(self, data: Any, **how: Unpack[How]) -> Any:
         return self.fit(data, **how).transform(data, role="train", **how)

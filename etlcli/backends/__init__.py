@@ -21,6 +21,6 @@ def load_backend(device: Device) -> Backend:
         return GpuBackend()
     except Exception as error:  # A missing or mismatched CUDA library can raise anything.
         raise EtlError(
-            f"no usable GPU ({type(error).__name__}: {error}). It takes an NVIDIA driver for CUDA 13 and the gpu "
-            f"extra: {how_to_install('gpu')}. Or use --device cpu."
+            f"no usable GPU ({type(error).__name__}: {error}). It takes an NVIDIA driver for CUDA 13, Python 3.14 or "
+            f"older, and the gpu extra: {how_to_install('gpu')}. Or use --device cpu."
         ) from error

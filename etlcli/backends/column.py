@@ -1,9 +1,9 @@
 """Columns as plain arrays, laid out alike on every device."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-Array: TypeAlias = Any
+type Array = Any
 """A one-dimensional, contiguous NumPy or CuPy array."""
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,13 +14,12 @@ if TYPE_CHECKING:
     from etlcli.io.output import OutputOptions
     from etlcli.workflow.graph import Graph
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 MAX_FILES = 100_000
 
 
-def all_of(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
-    def decorate(command: _Command) -> _Command:
+def all_of[Command: Callable[..., Any]](*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -133,7 +132,7 @@ workflow = click.argument("workflow", type=PATH)
 fitted = click.argument("fitted", type=PATH)
 
 
-def some_inputs(required: bool) -> Callable[[_Command], _Command]:
+def some_inputs[Command: Callable[..., Any]](required: bool) -> Callable[[Command], Command]:
     return all_of(
         click.argument(
             "inputs", type=PATH, metavar="INPUT..." if required else "[INPUT...]", nargs=-1, required=required

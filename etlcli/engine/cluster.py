@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client, Event, KilledWorker, get_worker
 
@@ -17,8 +17,6 @@ from etlcli.engine.runner import Graph, Runner, Stage
 from etlcli.errors import EtlError, how_to_install
 from etlcli.progress import Progress
 from etlcli.store import files
-
-_T = TypeVar("_T")
 
 _WORKER_WAIT_SECONDS = 60
 _REPORT_SECONDS = 0.5
@@ -84,7 +82,7 @@ class _ClusterRunner(Runner):
         threads = client.nthreads()
         progress.note(f"Using {len(threads)} workers with {sum(threads.values())} threads.")
 
-    def in_each_process(self, function: Callable[[], _T]) -> list[_T]:
+    def in_each_process[T](self, function: Callable[[], T]) -> list[T]:
         results = self._client.run(partial(_attempted, function), on_error="ignore")  # A worker may have died.
         for worker, result in results.items():
             if isinstance(result, EtlError):
@@ -93,7 +91,7 @@ class _ClusterRunner(Runner):
                 raise result
         return list(results.values())
 
-    def in_one_process(self, function: Callable[[], _T]) -> _T:
+    def in_one_process[T](self, function: Callable[[], T]) -> T:
         return self._client.submit(function, pure=False).result()
 
     def require(self, check: Callable[[], None]) -> None:
@@ -150,7 +148,7 @@ class _Reporter:
                 raise CancelledError
 
 
-def _attempted(function: Callable[[], _T]) -> _T | Exception:
+def _attempted[T](function: Callable[[], T]) -> T | Exception:
     try:
         return function()
     except Exception as error:

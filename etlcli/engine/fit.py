@@ -7,6 +7,7 @@ tasks short. Each column is read once.
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     fits = {
         key: requests[key].statistic.fit_type.model_validate(earlier)
         for group in all_groups
-        for keys in _in_steps(group, step)
+        for keys in batched(group, step)
         for key, earlier in (journal.result(note_for(keys)) or {}).items()
     }
     if not (groups := [group for group in all_groups if not set(group) <= set(fits)]):
@@ -123,7 +124,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
                     folds.append(stage.add_once(engine.draft.spill_journal, task_name, part.rows * share, fold))
                 else:
                     folds.append(stage.add(fold))
-            for keys in (keys for keys in _in_steps(group, step) if keys[0] not in fits):
+            for keys in (keys for keys in batched(group, step) if keys[0] not in fits):
                 finish = partial(_finish_each, workspace, {key: requests[key] for key in keys}, note_for(keys))
                 finishing.append(stage.add(finish, folds))
         finished = {key: each for results in stage.compute(finishing) for key, each in results.items()}
@@ -131,10 +132,6 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     fits |= {key: fit for key, (fit, _, _) in finished.items()}
     kept = {(key, i): runs for key, (_, inputs, _) in finished.items() for i, runs in inputs.items()}
     return {key: fits[key] for key in requests}, kept
-
-
-def _in_steps(keys: list[str], step: int) -> list[list[str]]:
-    return [keys[i : i + step] for i in range(0, len(keys), step)]
 
 
 def _layout(passes: Passes, requests: Mapping[str, Request]) -> tuple[list[list[str]], list[int]]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from etlcli.backends.key_index import KeyIndex
 from etlcli.expr.nodes import Lookup, Probe, Whole
 from etlcli.stats.key_file import KeyFile
 from etlcli.store.workspace import Workspace
-
-_T = TypeVar("_T")
 
 _BYTES_PER_KEY = 40
 
@@ -68,7 +66,7 @@ class Resident:
     def _column(self, table: KeyFile, name: str) -> Column:
         return self._loaded(lambda: loaded_column(self.workspace, table, name), table.file, name)
 
-    def _loaded(self, load: Callable[[], _T], *name: object) -> _T:
+    def _loaded[T](self, load: Callable[[], T], *name: object) -> T:
         slot = _LOADED.setdefault((self.workspace.spill, self.workspace.device, *name), _Slot())
         with slot.lock:
             if slot.value is None:

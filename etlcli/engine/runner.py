@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from etlcli import profiling
 from etlcli.backends import Device, load_backend
@@ -15,7 +15,6 @@ from etlcli.store.journal import Journal, Note
 if TYPE_CHECKING:  # Dask loads with the first task, as serving has none.
     from dask.task_spec import Task, TaskRef
 
-_T = TypeVar("_T")
 
 Graph = Mapping[tuple[str, int], "Task"]
 
@@ -72,7 +71,7 @@ class _Opaque:
         return self._key
 
 
-def _on_device(stage: str, device: Device | None, function: Callable[..., _T], *results: Any) -> _T:
+def _on_device[T](stage: str, device: Device | None, function: Callable[..., T], *results: Any) -> T:
     if device is None:  # Only parsing has none.
         with profiling.task(stage, profiling.READ, int):
             return function(*results)
@@ -80,12 +79,12 @@ def _on_device(stage: str, device: Device | None, function: Callable[..., _T], *
         return function(*results)
 
 
-def _recorded(note: Note, function: Callable[[], _T]) -> _T:
+def _recorded[T](note: Note, function: Callable[[], T]) -> T:
     note.write(result := function())
     return result
 
 
-def _identity(result: _T) -> _T:
+def _identity[T](result: T) -> T:
     return result
 
 
@@ -97,10 +96,10 @@ class Runner:
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
 
-    def in_each_process(self, function: Callable[[], _T]) -> list[_T]:
+    def in_each_process[T](self, function: Callable[[], T]) -> list[T]:
         return [function()]
 
-    def in_one_process(self, function: Callable[[], _T]) -> _T:
+    def in_one_process[T](self, function: Callable[[], T]) -> T:
         return function()
 
     def require(self, check: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """What can be told of expressions without running them."""
 
 from collections.abc import Callable, Container, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from etlcli.expr.nodes import (
     Across,
@@ -26,32 +26,29 @@ from etlcli.expr.nodes import (
     walk_by,
 )
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Node = TypeVar("_Node", bound=Expr)
 
-
-def keeps_values(function: _Function) -> _Function:
+def keeps_values[Marked: Callable[..., Any]](function: Marked) -> Marked:
     """Marks a function whose results are its first column's values, only moved."""
     function.keeps_values = True  # type: ignore[attr-defined]
     return function
 
 
-def takes_codes(function: _Function) -> _Function:
+def takes_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
     """Marks a function of one text column and constants, which can as well be run on each distinct value once."""
     function.takes_codes = True  # type: ignore[attr-defined]
     return function
 
 
-class Finder(Generic[_Node]):
+class Finder[Node: Expr]:
     """Lists the nodes of one kind under each of many roots.
 
     Thousands of columns may share rows that depend on all of them, as after Dropna, so those are searched once.
     """
 
-    def __init__(self, kind: type[_Node], known: Container[Expr] = ()) -> None:
-        self._kind, self._known, self._under = kind, known, dict[Expr, list[_Node]]()
+    def __init__(self, kind: type[Node], known: Container[Expr] = ()) -> None:
+        self._kind, self._known, self._under = kind, known, dict[Expr, list[Node]]()
 
-    def __call__(self, roots: Iterable[Expr]) -> list[_Node]:
+    def __call__(self, roots: Iterable[Expr]) -> list[Node]:
         found = []
         for node in walk_by(roots, lambda x: () if isinstance(x, Rows) else x.operands, self._known):
             if isinstance(node, self._kind):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -23,7 +23,6 @@ from etlcli.store.arrow_parts import Stored
 if TYPE_CHECKING:
     from etlcli.io.raw.conversion import RawInput
 
-_T = TypeVar("_T")
 
 _REQUESTS_AT_ONCE = 16
 _RECOGNISED_BY_BYTES = 1 << 18
@@ -122,7 +121,7 @@ class Input:
             }.values()
         )
 
-    def _of_each(self, function: Callable[[FoundFile], _T]) -> list[_T]:
+    def _of_each[T](self, function: Callable[[FoundFile], T]) -> list[T]:
         if not any(map(files.is_remote, self.paths)):
             return list(map(function, self._found))
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

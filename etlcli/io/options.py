@@ -4,7 +4,7 @@ import codecs
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -12,8 +12,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from etlcli import dtypes
 from etlcli.errors import EtlError
 from etlcli.selectors import expand_range, select
-
-_T = TypeVar("_T")
 
 MAX_COLUMNS = 20_000
 
@@ -98,10 +96,10 @@ class InputOptions(BaseModel):
         return self
 
 
-def by_column(settings: Mapping[str, _T], columns: Sequence[str], option: str, strict: bool) -> dict[str, _T]:
+def by_column[T](settings: Mapping[str, T], columns: Sequence[str], option: str, strict: bool) -> dict[str, T]:
     """Resolve selectors. An exact name wins over a pattern, and a later pattern over an earlier one."""
     untagged = dict.fromkeys(columns, ())
-    resolved: dict[str, _T] = {}
+    resolved: dict[str, T] = {}
     for selector in sorted(settings, key=lambda selector: selector in untagged):
         try:
             resolved |= dict.fromkeys(select(selector, untagged), settings[selector])

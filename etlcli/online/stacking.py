@@ -5,6 +5,7 @@ A call into NumPy takes about a microsecond however few the values, so for a few
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def stacked(outputs: Sequence[Feature], inputs: Mapping[str, Coercion], tables: 
     for output in outputs:
         shape = _shape(output.expr, inputs)
         alike.setdefault((shape, output.field.type) if shape else output.field.name, []).append(output)
-    groups = [group[i : i + _WIDEST] for group in alike.values() for i in range(0, len(group), _WIDEST)]
+    groups = [some for group in alike.values() for some in batched(group, _WIDEST)]
     stacks = unstacked([group[0] for group in groups if len(group) == 1])
     for group in (group for group in groups if len(group) > 1):
         merged = _Merger(stacks, tables, probe).merged(tuple(x for _, x in group))

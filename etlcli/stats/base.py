@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -25,10 +25,7 @@ def rounded(number: Any) -> Any:
     return f"{number + 0.0:.6g}" if isinstance(number, float) else number
 
 
-FitT = TypeVar("FitT", bound=Fit)
-
-
-class Finished(NamedTuple, Generic[FitT]):
+class Finished[FitT: Fit](NamedTuple):
     fit: FitT
     ranks: list[Array] | None = None
     """If asked for, and they could be had: for each run, where its positions are in the fit, or -1."""
@@ -54,7 +51,7 @@ class Accumulator(ABC):
         """A summary of all that was added, which nothing changes afterwards. Straight after `spill` it is JSON data."""
 
 
-class Statistic(ABC, Generic[FitT]):
+class Statistic[FitT: Fit](ABC):
     fit_type: type[FitT]
     keyed = False
     """Whether it tells values apart, so that they must be read exactly."""

@@ -1,7 +1,6 @@
 """Ranks more keys than memory holds: a sample sort on the spill primitive."""
 
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from etlcli.store.key_spill import read_all_keys, spilling_keys, table_bytes_for
 from etlcli.store.spill import SpillReader, discard
 from etlcli.store.workspace import Workspace
 
-Counted: TypeAlias = tuple[Array | Strings, Array]
+type Counted = tuple[Array | Strings, Array]
 """Distinct values and their counts."""
 
 

@@ -12,14 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from glob import iglob
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from etlcli.errors import EtlError, how_to_install
-
-_T = TypeVar("_T")
 
 PARTIAL_SUFFIX = ".etl-partial"
 
@@ -58,7 +56,7 @@ def absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(path)
 
 
-def _call(path: str, action: Callable[[Any, str], _T]) -> _T:
+def _call[T](path: str, action: Callable[[Any, str], T]) -> T:
     if not is_remote(path):
         return action(_LOCAL, path)
     try:

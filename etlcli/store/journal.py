@@ -3,11 +3,9 @@
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from etlcli.store import files
-
-_T = TypeVar("_T")
 
 
 class Note(NamedTuple):
@@ -40,7 +38,7 @@ class Journal:
         except ValueError:
             return None  # A power cut emptied it, so the work is done again.
 
-    def decided(self, name: str, decide: Callable[[], _T]) -> _T:
+    def decided[T](self, name: str, decide: Callable[[], T]) -> T:
         """A choice that finished work depends on, which a resumed run must repeat whatever its workers or memory."""
         note = self.note(name)
         if (choice := self.result(note)) is None:

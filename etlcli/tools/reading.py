@@ -4,7 +4,6 @@ import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from etlcli.engine.engine import Engine
 from etlcli.engine.parse import parse_raw
@@ -18,10 +17,8 @@ from etlcli.io.options import InputOptions, Unsettled
 from etlcli.store import files
 from etlcli.store.journal import Journal
 
-_T = TypeVar("_T")
 
-
-def settled(options: InputOptions, job: Callable[[InputOptions], _T]) -> _T:
+def settled[T](options: InputOptions, job: Callable[[InputOptions], T]) -> T:
     """Runs the job again with any setting that a file turns out to need, where there is a safe one."""
     try:
         return job(options)

@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, MappingNode, SequenceNode
@@ -14,8 +14,6 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from etlcli.errors import EtlError
 from etlcli.store import files
 from etlcli.validation import KeyPath, explained
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -117,7 +115,7 @@ class Document:
     def error(self, path: KeyPath, message: str) -> EtlError:
         return EtlError(f"{self.place(path)}: {message}")
 
-    def validated(self, model: type[_Model], data: Any, path: KeyPath, subject: str) -> _Model:
+    def validated[Model: BaseModel](self, model: type[Model], data: Any, path: KeyPath, subject: str) -> Model:
         try:
             return model.model_validate(data)
         except ValidationError as invalid:

@@ -18,7 +18,7 @@ from etlcli.expr.profiled import label
 from etlcli.fields import Field, Tag
 from etlcli.ops.base import Feature, Group, Op, Role, SideTable, features_in
 from etlcli.selectors import select
-from etlcli.stats.base import Fit, FitT, Statistic
+from etlcli.stats.base import Fit, Statistic
 from etlcli.stats.key_file import KeyFile
 from etlcli.validation import KeyPath
 from etlcli.workflow.graph import INPUT, OTHER_NODE, Graph, Node
@@ -235,7 +235,7 @@ class _Context:
             else self.rows
         )
 
-    def learn(
+    def learn[FitT: Fit](
         self,
         name: str,
         statistic: Statistic[FitT],

@@ -1,7 +1,6 @@
 """A job's input and side tables, each under its table's name, and the input under ""."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 from etlcli.backends.files import HeldRows
 from etlcli.engine.parse import parse_raw
@@ -17,7 +16,7 @@ from etlcli.workflow.graph import INPUT, Graph
 from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import Columns
 
-Rows: TypeAlias = Sequence[str] | HeldRows
+type Rows = Sequence[str] | HeldRows
 """Paths, or a frame."""
 
 

@@ -29,7 +29,7 @@ HOME = PACKAGES / "pytriton/tritonserver"
 def _programs(monkeypatch):
     """`etl` has NumPy 2 and fits the workflows. The environment of this test is the backend's."""
     if not (stub := HOME / "backends/python/triton_python_backend_stub").exists():
-        shutil.copy(HOME / "python_backend_stubs/3.11" / stub.name, stub)
+        shutil.copy(HOME / "python_backend_stubs/3.12" / stub.name, stub)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 

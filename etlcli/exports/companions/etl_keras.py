@@ -25,7 +25,7 @@ def frequencies(column: str) -> Any:
     entry = SETTINGS["columns"][column]
     counts = np.fromfile(_FOLDER / entry["counts"], np.int64)
     shares = np.zeros(entry["size"], np.float32)
-    shares[entry["id_offset"] : entry["id_offset"] + len(counts)] = counts / max(counts.sum(), 1)
+    shares[entry["id_offset"] : entry["id_offset"] + len(counts)] = counts / max(int(counts.sum()), 1)
     return tf.constant(shares)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +22,6 @@ from etlcli.io.raw.inference import TIME_TYPES, TYPES, Notation
 from etlcli.io.raw.times import LAYOUT_TYPES
 from etlcli.progress import Advance
 from etlcli.store.arrow_parts import Stored, store
-
-_T = TypeVar("_T")
 
 _MARKED_NUMBER = re.compile(r"[^\w\s]?\d+(([^\w\s]| |\\xa0)\d+)+[^\w\s]?")
 
@@ -154,12 +152,12 @@ def _in_words(type_name: str) -> str:
     return "a time" if type_name in TIME_TYPES else "a boolean" if type_name == "bool" else "a plain integer"
 
 
-def _in_order(work: Iterable[Callable[[], _T]], threads: int) -> Iterator[_T]:
+def _in_order[T](work: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
     """Takes on no more than it can soon start, unlike `pool.map`."""
     if threads == 1:
         yield from (each() for each in work)
         return
-    waiting = deque[Future[_T]]()
+    waiting = deque[Future[T]]()
     with ThreadPoolExecutor(threads) as pool:
         for each in work:
             waiting.append(pool.submit(each))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,7 +20,7 @@ from etlcli.io.raw.inference import text_array
 from etlcli.io.raw.streams import MAX_LINE_BYTES, Chunk, Source, chunks
 from etlcli.io.spelling import Spelling
 
-_Shape: TypeAlias = Any
+type _Shape = Any
 """A dict of shapes, a list of one, or a kind: one of _TYPES, or _ODD."""
 
 _TYPES = {

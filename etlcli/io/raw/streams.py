@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from etlcli.backends.column import Array
 from etlcli.errors import EtlError
 from etlcli.store import files
 
-Bytes: TypeAlias = Any
+type Bytes = Any
 """bytes or a bytearray."""
 
 MAX_LINE_BYTES = 4_000_000

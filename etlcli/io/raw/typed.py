@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,8 +18,6 @@ from etlcli.io.raw.base import Block, RawFile
 from etlcli.io.raw.streams import Source
 from etlcli.io.spelling import Spelling
 from etlcli.store import files
-
-_T = TypeVar("_T")
 
 Run = tuple[int, Callable[[], pa.Table]]
 """How many rows, and what reads them on any thread."""
@@ -87,9 +85,9 @@ def _fits_parquet(dtype: pa.DataType) -> bool:
     return True
 
 
-def in_runs(pieces: Iterable[_T], size_of: Callable[[_T], int], size: int) -> Iterator[list[_T]]:
+def in_runs[T](pieces: Iterable[T], size_of: Callable[[T], int], size: int) -> Iterator[list[T]]:
     """Each ends once it has that size."""
-    held, held_size = list[_T](), 0
+    held, held_size = list[T](), 0
     for piece in pieces:
         held.append(piece)
         if (held_size := held_size + size_of(piece)) >= size:

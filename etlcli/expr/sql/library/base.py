@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import pyarrow as pa
 
@@ -22,21 +22,19 @@ List = Annotated[Value, "a list"]
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {}
 
-_Builder = TypeVar("_Builder", bound=Callable[..., Value])
 
-
-def named(*names: str) -> Callable[[_Builder], _Builder]:
-    def register(builder: _Builder) -> _Builder:
+def named[Made: Callable[..., Value]](*names: str) -> Callable[[Made], Made]:
+    def register(builder: Made) -> Made:
         FUNCTIONS.update(dict.fromkeys(names, builder))
         return builder
 
     return register
 
 
-def for_each(variants: dict[str, Any]) -> Callable[[_Builder], _Builder]:
+def for_each[Made: Callable[..., Value]](variants: dict[str, Any]) -> Callable[[Made], Made]:
     """One function for each name, with that first argument."""
 
-    def register(builder: _Builder) -> _Builder:
+    def register(builder: Made) -> Made:
         FUNCTIONS.update({name: partial(builder, variant) for name, variant in variants.items()})
         return builder
 

@@ -1,7 +1,6 @@
 """Writes the program that scans a schema's rows, and makes Arrow's arrays of what that notes."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +12,9 @@ from etlcli.io.raw.avro.scan import Encoded, Step
 from etlcli.io.raw.avro.schema import Node, widest
 from etlcli.io.raw.inference import text_array
 
-_Paths: TypeAlias = Sequence[tuple[str, ...]]
+type _Paths = Sequence[tuple[str, ...]]
 """The fields to read, from some value down. An empty path takes all of it, and no path takes nothing."""
-_Build: TypeAlias = Callable[[Array, list[Array], int], pa.Array]
+type _Build = Callable[[Array, list[Array], int], pa.Array]
 """From the bytes, the steps' streams, and how often the value came."""
 
 _NUMBER_BYTES = {"boolean": 1, "float": 4, "double": 8}
