@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
@@ -26,7 +26,7 @@ def graph_of(output: Node, input_options: Mapping[str, Any], tables: Mapping[str
     builder = _Builder(output)
     for name, source in tables.items():
         builder.add_table(name, source)
-    names = builder.parts_of(output)
+    names = builder.add_nodes(output)
     data = {"input": dict(input_options), "tables": builder.tables, "nodes": builder.nodes, "output": names}
     return build_graph(Document("the workflow", data), frames=builder.frames)
 
@@ -37,6 +37,7 @@ class _Builder:
         self.tables: dict[str, Any] = {}
         self.frames: dict[str, HeldRows] = {}
         self._names: dict[Node, str] = {}
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
         self._table_names: dict[object, str] = {}
         self._users, waiting = Counter[Node](), [output]
         for node in waiting:
@@ -53,34 +54,41 @@ class _Builder:
         else:
             self.tables[name], self.frames[name] = _IN_MEMORY, frames.as_side_table(source, name)
 
-    def parts_of(self, node: Node) -> list[str]:
-        return list(map(self._name_of, node.sources if node.is_sum else [node]))
-
-    def _name_of(self, node: Node) -> str:
-        if node not in self._names:
-            spec = self._spec(node)
-            stem = type(spec["ops"][0]).__name__.lower() if spec.get("ops") else "columns"
-            taken = {*self._given, *self.nodes}
-            name = node.name or next(name for i in count(1) if (name := stem if i == 1 else f"{stem}_{i}") not in taken)
+    def add_nodes(self, output: Node) -> list[str]:
+        """Each after those that it takes from, without recursing, as a loop can chain thousands. Names the output's."""
+        waiting = _parts_of(output)[::-1]
+        while waiting:
+            if (node := waiting.pop()) in self._names:
+                continue
+            ops, start = self._run_to(node)
+            sources = [part for source in start.sources for part in _parts_of(source)]
+            if unnamed := [x for x in (*sources, *start.exclude) if isinstance(x, Node) and x not in self._names]:
+                waiting += [node, *unnamed[::-1]]
+                continue
+            self._names[node] = name = node.name or self._free_name(type(ops[0]).__name__.lower() if ops else "columns")
             if name in self.nodes:
                 raise EtlError(f'two nodes are named "{name}"')
-            self._names[node], self.nodes[name] = name, spec
-        return self._names[node]
+            self.nodes[name] = {
+                "from": [self._names[source] for source in sources] or [INPUT],
+                "columns": start.columns and [x if isinstance(x, str) else list(x) for x in start.columns],
+                "exclude": [x if isinstance(x, str) else OTHER_NODE + self._names[x] for x in start.exclude],
+                "ops": list(map(self._with_table_names, ops)),
+            }
+        return [self._names[part] for part in _parts_of(output)]
 
-    def _spec(self, node: Node) -> dict[str, Any]:
+    def _run_to(self, node: Node) -> tuple[list[Op], Node]:
         """A run of ops that nothing else takes from becomes one node, with the selection that it starts from."""
         ops: list[Op] = []
         while node.op is not None:
-            ops.insert(0, self._with_table_names(node.op))
+            ops.insert(0, node.op)
             [node] = node.sources
             if node.name is not None or (node.op is not None and self._users[node] > 1):
-                return {"from": [self._name_of(node)], "ops": ops}
-        return {
-            "from": [name for source in node.sources for name in self.parts_of(source)] or [INPUT],
-            "columns": node.columns and [entry if isinstance(entry, str) else list(entry) for entry in node.columns],
-            "exclude": [x if isinstance(x, str) else OTHER_NODE + self._name_of(x) for x in node.exclude],
-            "ops": ops,
-        }
+                return ops, Node((node,))
+        return ops, node
+
+    def _free_name(self, stem: str) -> str:
+        names = (stem if i == 1 else f"{stem}_{i}" for i in self._numbers[stem])
+        return next(name for name in names if name not in self._given and name not in self.nodes)
 
     def _with_table_names(self, op: Op) -> Op:
         """A frame or a path in place of a table's name becomes a table."""
@@ -103,6 +111,10 @@ class _Builder:
             if op.tables
             else op
         )
+
+
+def _parts_of(node: Node) -> list[Node]:
+    return list(node.sources) if node.is_sum else [node]
 
 
 def require_portable(graph: Graph, action: str) -> None:
