@@ -41,7 +41,7 @@ def all_present(features: Sequence[Feature]) -> Expr | None:
 
 
 def _all_of(flags: Sequence[Expr]) -> Expr:
-    """By halves, since a chain of thousands would be too deep to evaluate."""
+    """By halves, since a chain of thousands would pass the limit on steps."""
     half = len(flags) // 2
     return _all_of(flags[:half]) & _all_of(flags[half:]) if half else flags[0]
 

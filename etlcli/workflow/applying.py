@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from etlcli.backends.files import HeldRows
 from etlcli.errors import EtlError, suggestion
-from etlcli.expr.analysis import global_groupings, input_names, table_of
+from etlcli.expr.analysis import Finder, global_groupings, input_names, table_of
 from etlcli.expr.functions.windows import Span
-from etlcli.expr.nodes import Across, Expr, Input, walk, walk_by
+from etlcli.expr.nodes import Across, Expr, Input, Unfitted, walk, walk_by
 from etlcli.fields import Tag
 from etlcli.ops.base import Feature, Role
 from etlcli.progress import Progress
 from etlcli.stats.base import Fit
 from etlcli.workflow.fitted import Fitted
-from etlcli.workflow.plan import Plan, unfitted
+from etlcli.workflow.plan import Plan
 from etlcli.workflow.planner import make_plan
 from etlcli.workflow.roles import standing_of
 from etlcli.workflow.sources import Rows, Sources, opened
@@ -93,8 +93,9 @@ class Application:
         outdated = {key for key, table in sources.items() if table in tables}
         rest = {key: fit for key, fit in self.fits.items() if key not in outdated}
         requests = make_plan(self.graph, fitted.columns, rest, self.standing.situation(fitted)).requests
+        unfitted_in = Finder(Unfitted)
         for key in sources.keys() - outdated:
-            if unfitted(requests[key].inputs):
+            if unfitted_in(requests[key].inputs):
                 raise EtlError(
                     f'{requests[key].subject} depends on a table that is new, so give "{sources[key]}" anew too'
                 )

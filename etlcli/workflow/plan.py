@@ -1,6 +1,6 @@
 """A plan: one expression for each output column, and the statistics that they wait for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,7 +87,3 @@ class Plan:
         """The columns whose values are told apart exactly."""
         inputs = [(request.statistic.keyed, x) for request in self.requests.values() for x in request.inputs]
         return key_names((x for keyed, x in inputs if keyed), [*self.roots, *(x for _, x in inputs)], table)
-
-
-def unfitted(roots: Iterable[Expr]) -> list[str]:
-    return list(dict.fromkeys(node.statistic for node in walk(roots) if isinstance(node, Unfitted)))
