@@ -6,7 +6,7 @@ import math
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 from etlcli.cli.commands import etl as command
 from etlcli.engine import engine
+from etlcli.stats import merging
 from etlcli.workflow import seal
 
 ROOT = Path(__file__).parent.parent
@@ -44,6 +45,11 @@ def memory_for(keys, **budget):
 
     with mock.patch.object(engine, "share_out", scarce):
         yield
+
+
+def merging_in_shards(wanted=True):
+    """As otherwise only large vocabularies are."""
+    return mock.patch.object(merging, "_WORTH_SHARING_KEYS", 0) if wanted else nullcontext()
 
 
 def etl_process(*arguments, **options):

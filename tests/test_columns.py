@@ -20,6 +20,18 @@ def test_slices_are_pythons(job, start, end):
     assert job.run(one_node(f"ListSlice: {json.dumps({'start': start, 'end': end})}"), LISTS)["x"] == expected
 
 
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ("start: -2", [[98, None], [7, 0], [0, 0]]),
+        ("start: 1, end: 3, pad_side: left", [[1, 2], [0, 0], [0, 0]]),
+        ("start: -3, end: -1", [[97, 98], [0, 0], [0, 0]]),
+    ],
+)
+def test_padding_a_little_of_long_lists(one_job, how, expected):
+    assert one_job.run(one_node(f"ListSlice: {{{how}, pad: true}}"), [[*range(99), None], [7], None])["x"] == expected
+
+
 def test_padding(job):
     output = job.run(one_node("ListSlice: {start: -2, pad: true, pad_side: left, pad_value: -1}"), LISTS)
     assert output["x"] == [[6, 7], [-1, 6], [-1, -1], [-1, -1], [1, None]]

@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 import pyarrow as pa
 import pytest
-from helpers import ROOT, Job, Output, etl, memory_for, one_node
+from helpers import ROOT, Job, Output, etl, memory_for, merging_in_shards, one_node
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,7 +43,8 @@ nodes:
 output: [keys, dense]"""
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(table)), max_size=3))), len(table)]
     flags = ["--batch-rows", data.draw(st.integers(1, 50)), "--workers", data.draw(st.integers(1, 5))]
-    with tempfile.TemporaryDirectory() as folder, memory_for(data.draw(st.sampled_from([2, 8, 10**6]))):
+    keys, sharding = data.draw(st.sampled_from([2, 8, 10**6])), merging_in_shards(data.draw(st.booleans()))
+    with tempfile.TemporaryDirectory() as folder, memory_for(keys), sharding:
         job = Job(Path(folder), device, flags, reload=data.draw(st.booleans()))
         files = [job.file(table[a:b], row_group_size=data.draw(st.integers(1, 40))) for a, b in pairwise(cuts)]
         out = job.run(workflow, *files)

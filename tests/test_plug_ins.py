@@ -25,7 +25,7 @@ class Adder(Accumulator):
 class Sum(Statistic):
     fit_type = Total
     def start(self, workspace): return Adder()
-    def finish(self, workspace, runs, file_stem, want_ranks): return Finished(Total(total=sum(run[0] for run in runs)))
+    def finish(self, workspace, runs, file_stem): return Finished(Total(total=sum(run[0] for run in runs)))
 
 class Rest(FittedOp):
     def output_field(self, field): return field

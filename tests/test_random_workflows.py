@@ -9,7 +9,7 @@ from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
-from helpers import Job, Refused, close, memory_for
+from helpers import Job, Refused, close, memory_for, merging_in_shards
 from random_workflows import Unlearnable, case_of
 
 from etlcli import Workflow
@@ -49,7 +49,7 @@ def test_a_random_workflow(seed, device, tmp_path, request):
     pq.write_table(case.side, tmp_path / "side.parquet")
     files, way = in_files(job, rng, case.train), (flags, keys, workflow)
 
-    with memory_for(keys) if keys else nullcontext(), fusing:
+    with memory_for(keys) if keys else nullcontext(), fusing, merging_in_shards(seed % 2):
         try:
             train, later = case.expected()
         except Unlearnable:

@@ -21,7 +21,8 @@ from etlcli.io.inputs import Dataset
 from etlcli.store import remote_parquet
 from etlcli.store.workspace import Workspace
 
-_SMALLEST_TASK_ROWS = 1 << 16
+_WORTH_A_TASK_ROWS, _WORTH_A_TASK_BYTES = 1 << 16, 128 << 20
+"""Either is enough."""
 _WORTH_A_CALL_ROWS, _WIDE_VALUE_BYTES = 1 << 15, 256
 """Each column costs some calls for each batch, so a batch of many narrow ones outgrows the cache if memory allows."""
 _SUMMED_UP_ROWS = 1 << 20
@@ -55,10 +56,15 @@ class Engine:
         )
         self.budget = share_out(processes, settings.workers, reader_bytes, len(dataset.types))
         self.threads = self.budget.threads
-        least = max(self.budget.capacity.least_task_bytes // max(self.row_bytes(self._widths), 1), _SMALLEST_TASK_ROWS)
+        width = max(self.row_bytes(self._widths), 1)
+        least = max(
+            self.budget.capacity.least_task_bytes // width, min(_WORTH_A_TASK_BYTES // width, _WORTH_A_TASK_ROWS), 1
+        )
         few = self.budget.capacity.grouping_threads
         self.grouping_threads = min(few * len(processes), self.threads) if few else self.threads
         self.fit_threads = min(2 * self.grouping_threads, self.threads)
+        # A worker would have to fetch every run for each shard, and a GPU merges with all its cores anyway.
+        self.merging_threads = self.threads if runner.is_local and not few else 1
         self.least_task_rows = min(settings.batch_rows or least, least)
         self.is_worth_fusing = device == "cpu" and dataset.rows * len(dataset.types) >= _WORTH_FUSING_VALUES
         self.workspace = Workspace(device, draft.spill, fitted, self.budget.batch_bytes, self.budget.table_bytes)
@@ -118,19 +124,23 @@ class Engine:
 
 
 def _samples(dataset: Dataset) -> list[Piece]:
-    """From a few files spread over the input, and the one with the largest row group."""
+    """From the file with the largest row group, and then a few spread over the input."""
     files = [file for file in dataset.files if file.rows]
-    chosen = files[:: len(files) // _SAMPLE_FILES + 1] + sorted(files, key=lambda file: -max(file.row_groups))[:1]
+    chosen = sorted(files, key=lambda file: -max(file.row_groups))[:1] + files[:: len(files) // _SAMPLE_FILES + 1]
     return [Piece(file, 0, min(file.rows, _SAMPLE_ROWS)) for file in {file.path: file for file in chosen}.values()]
 
 
 def _reading_cost(samples: list[Piece], schema: pa.Schema, spill: str) -> ReadingCost:
     widths, reader_bytes = dict.fromkeys(schema.names, 4), 0
     for sample in samples:
+        if not schema:
+            break
         if isinstance(held := sample.file, HeldRows):
             return ReadingCost({name: max(held.size_of(name) // held.rows, 4) for name in widths}, 0)
         with remote_parquet.fetched([sample], schema.names, spill) as [local]:
             cost = arrow_parquet.reading_cost(local, schema)
         widths = {name: max(width, cost.row_bytes.get(name, 0)) for name, width in widths.items()}
         reader_bytes = max(reader_bytes, cost.reader_bytes)
+        # Another file could tell nothing new about a column of fixed width that this one holds.
+        schema = pa.schema(x for x in schema if not (pa.types.is_primitive(x.type) and x.name in held.types))
     return ReadingCost(widths, reader_bytes)

@@ -23,6 +23,8 @@ from etlcli.expr.analysis import Finder, lookups_by_level, rows_of
 from etlcli.expr.nodes import Expr, Input, SourceRows
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
+from etlcli.stats.counts import Counts
+from etlcli.stats.merging import Merging, Shard
 from etlcli.store.journal import Note
 from etlcli.store.key_spill import table_bytes_for
 from etlcli.store.spill import discard
@@ -66,6 +68,7 @@ class _Folded(NamedTuple):
     run: Sequence[Any]
     first_row: int
     positions: dict[int, Array]  # by input
+    shards: Array | None  # of its keys, if they are to be merged so
 
 
 _Learnt = tuple[Fit, dict[int, list[KeptRun]], Sequence[str]]
@@ -110,7 +113,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     ):
         to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
-        finishing = []
+        finishing, shards = [], 1 if with_checkpoints else min(len(partitions), engine.merging_threads)
         for group in groups:
             members, share = {key: requests[key] for key in group}, len(group) / len(requests)
             inputs = [expr for request in members.values() for expr in request.inputs]
@@ -118,15 +121,20 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
             reader = readers.of(inputs, counted)
             folds = []
             for part in partitions:
-                fold = partial(_fold, reader, part, members, to_keep, with_checkpoints, stage.advance, share)
+                fold = partial(_fold, reader, part, members, to_keep, with_checkpoints, shards, stage.advance, share)
                 if with_checkpoints:
                     task_name = ["fold", group, part.first_row]
                     folds.append(stage.add_once(engine.draft.spill_journal, task_name, part.rows * share, fold))
                 else:
                     folds.append(stage.add(fold))
             for keys in (keys for keys in batched(group, step) if keys[0] not in fits):
-                finish = partial(_finish_each, workspace, {key: requests[key] for key in keys}, note_for(keys))
-                finishing.append(stage.add(finish, folds))
+                own = {key: requests[key] for key in keys}
+                numbers = range(
+                    shards if shards > 1 and any(isinstance(x.statistic, Counts) for x in own.values()) else 0
+                )
+                merges = [stage.add(partial(_merge_shard, workspace, own, number), folds) for number in numbers]
+                finish = partial(_finish_each, workspace, own, note_for(keys), len(folds))
+                finishing.append(stage.add(finish, folds + merges))
         finished = {key: each for results in stage.compute(finishing) for key, each in results.items()}
     discard([path for _, _, spent in finished.values() for path in spent])
     fits |= {key: fit for key, (fit, _, _) in finished.items()}
@@ -175,6 +183,7 @@ def _fold(
     requests: Mapping[str, Request],
     keep: Collection[tuple[str, int]],
     end_on_disk: bool,
+    shards: int,
     advance: Advance,
     share: float,
 ) -> dict[str, _Folded]:
@@ -200,10 +209,16 @@ def _fold(
         advance(rows * share)
     for accumulator in accumulators.values() if end_on_disk else ():
         accumulator.spill()
-    return {
-        key: _Folded(accumulators.pop(key).run(), partition.first_row, {i: x.whole for i, x in kept.pop(key).items()})
-        for key in requests
-    }
+    folded = {}
+    for key, request in requests.items():
+        run, statistic = accumulators.pop(key).run(), request.statistic
+        of_keys = (
+            Merging(workspace, statistic).shards_of(run, shards)
+            if shards > 1 and isinstance(statistic, Counts)
+            else None
+        )
+        folded[key] = _Folded(run, partition.first_row, {i: x.whole for i, x in kept.pop(key).items()}, of_keys)
+    return folded
 
 
 def _too_large(accumulators: Mapping[str, Accumulator], room: int) -> list[str]:
@@ -236,29 +251,44 @@ class _Positions:
         self.whole[at : at + len(positions)] = positions
 
 
+def _merge_shard(
+    workspace: Workspace, requests: Mapping[str, Request], number: int, folds: Sequence[Mapping[str, _Folded]]
+) -> dict[str, Shard | None]:
+    shards = {}
+    for key, request in requests.items():
+        if isinstance(request.statistic, Counts):
+            runs, of_keys = [fold[key].run for fold in folds], [fold[key].shards for fold in folds]
+            with profiling.spent_on(request.op):
+                shards[key] = Merging(workspace, request.statistic).shard(runs, of_keys, number)
+    return shards
+
+
 def _finish_each(
-    workspace: Workspace, requests: Mapping[str, Request], note: Note, folds: Sequence[Mapping[str, Sequence[Any]]]
+    workspace: Workspace, requests: Mapping[str, Request], note: Note, folds: int, results: Sequence[Mapping[str, Any]]
 ) -> dict[str, _Learnt]:
-    learnt = {key: _finish(workspace, x, [_Folded(*fold[key]) for fold in folds]) for key, x in requests.items()}
+    """The results are those of the folds, and then of any shards."""
+    learnt = {
+        key: _finish(
+            workspace, request, [_Folded(*x[key]) for x in results[:folds]], [x.get(key) for x in results[folds:]]
+        )
+        for key, request in requests.items()
+    }
     note.write({key: fit.model_dump() for key, (fit, _, _) in learnt.items()})
     return learnt
 
 
-def _finish(workspace: Workspace, request: Request, folded: Sequence[_Folded]) -> _Learnt:
+def _finish(
+    workspace: Workspace, request: Request, folded: Sequence[_Folded], shards: Sequence[Shard | None]
+) -> _Learnt:
+    statistic, runs = request.statistic, [part.run for part in folded]
     kept_inputs = set.intersection(*(set(part.positions) for part in folded))
-    try:
-        with profiling.spent_on(request.op):
-            runs = [part.run for part in folded]
-            fit, ranks, spent = request.statistic.finish(workspace, runs, request.file_stem, bool(kept_inputs))
-    except EtlError as error:
-        raise EtlError(f"{request.subject} {error}") from None
-    if ranks is None:
-        return fit, {}, spent
-    return (
-        fit,
-        {
-            i: [KeptRun(part.first_row, part.positions[i], places) for part, places in zip(folded, ranks, strict=True)]
-            for i in kept_inputs
-        },
-        spent,
-    )
+    with profiling.spent_on(request.op):
+        try:
+            merged = Merging(workspace, statistic).whole(runs, shards) if isinstance(statistic, Counts) else None
+            fit, order, spent = statistic.finish(workspace, [merged.run] if merged else runs, request.file_stem)
+        except EtlError as error:
+            raise EtlError(f"{request.subject} {error}") from None
+        if not kept_inputs or not merged or order is None:
+            return fit, {}, spent
+        ranked = list(zip(folded, merged.ranks(workspace, order), strict=True))
+    return fit, {i: [KeptRun(x.first_row, x.positions[i], ranks) for x, ranks in ranked] for i in kept_inputs}, spent

@@ -245,8 +245,12 @@ class Passes:
         backend = self.engine.workspace.backend
 
         def ids(ranks: Array) -> Array:
-            found = backend.xp.where(ranks < 0, np.int32(node.unknown), ranks + np.int32(node.table.first_id))
-            return backend.xp.concatenate([found, backend.xp.full(1, node.missing, np.int32)])  # -1 selects the last.
+            found = backend.xp.empty(len(ranks) + 1, np.int32)
+            backend.xp.add(ranks, np.int32(node.table.first_id), out=found[:-1])
+            if len(ranks) and ranks.min() < 0:
+                found[:-1][ranks < 0] = node.unknown
+            found[-1] = node.missing  # -1 selects the last.
+            return found
 
         with backend.task_scope():
             return [(run.first_row, run.positions, ids(run.ranks)) for run in runs]

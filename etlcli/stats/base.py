@@ -27,8 +27,8 @@ def rounded(number: Any) -> Any:
 
 class Finished[FitT: Fit](NamedTuple):
     fit: FitT
-    ranks: list[Array] | None = None
-    """If asked for, and they could be had: for each run, where its positions are in the fit, or -1."""
+    order: Array | None = None
+    """Of a vocabulary from one run in memory: the position that each of its keys had there."""
     spent: Sequence[str] = ()
     """The runs' spill files. They stay until the pass ends, as a cluster may have to finish again."""
 
@@ -68,7 +68,5 @@ class Statistic[FitT: Fit](ABC):
     def start(self, workspace: Workspace) -> Accumulator: ...
 
     @abstractmethod
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[FitT]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[FitT]:
         """Merge the runs. What is too large for JSON goes in a file in the fitted workflow's folder."""

@@ -28,9 +28,7 @@ class Continued(Counts):
     earlier: Vocabulary
     earlier_folder: str
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[Vocabulary]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[Vocabulary]:
         earlier, counted = self.earlier, [CountsRun(*run) for run in runs]
         candidates, room = self.start(workspace), None if self.most_keys is None else self.most_keys - earlier.size
         whole = self._merged_in_memory(workspace, counted)

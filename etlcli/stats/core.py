@@ -36,9 +36,7 @@ class Core(Statistic[CoreFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return Collector(workspace)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[CoreFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[CoreFit]:
         cpu, blocks = load_backend("cpu"), collected(workspace, runs)
         keys = [
             np.concatenate([workspace.backend.to_host(x.array) for x in parts]) for parts in zip(*blocks, strict=True)

@@ -96,9 +96,7 @@ class Counts(Statistic[Vocabulary]):
     def start(self, workspace: Workspace) -> Counter:
         return Counter(workspace, self._dtype)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[Vocabulary]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[Vocabulary]:
         backend, counted = workspace.backend, [CountsRun(*run) for run in runs]
         spilled = [path for run in counted for path in run.spilled]
         rows, present = sum(run.rows for run in counted), sum(run.present for run in counted)
@@ -108,18 +106,12 @@ class Counts(Statistic[Vocabulary]):
             vocabulary = write_vocabulary(workspace, file_stem, self.key_type, self.first_id, ranked, rows, present)
             return self._with_rare(workspace, vocabulary, rare)
 
-        rare, xp = Rare(workspace), backend.xp
-        positions = list[Array]() if want_ranks and not spilled else None
-        if (whole := self._merged_in_memory(workspace, counted, positions)) is None:
+        rare = Rare(workspace)
+        if (whole := self._merged_in_memory(workspace, counted)) is None:
             return Finished(written(self._ranked_on_disk(workspace, counted, rare)), spent=spilled)
         order = self._order_of(workspace, whole, rare)
         vocabulary = written(iter([(keys.take(backend, whole[0], order), whole[1].take(order))]))
-        if positions is None:
-            return Finished(vocabulary, spent=spilled)
-        ranks = xp.full(len(whole[1]), -1, np.int32)
-        ranks[order[: vocabulary.size]] = xp.arange(vocabulary.size, dtype=np.int32)
-        of_runs = (backend.gather(ranks, own) for own in positions) if positions else iter([ranks])
-        return Finished(vocabulary, [ranks[:0] if run.counts is None else next(of_runs) for run in counted])
+        return Finished(vocabulary, order[: vocabulary.size], spilled)
 
     def ranked(
         self, workspace: Workspace, runs: Sequence[Sequence[Any]], rare: Rare | None = None
@@ -152,16 +144,13 @@ class Counts(Statistic[Vocabulary]):
 
         return rank_in_parts(workspace, frequent())
 
-    def _merged_in_memory(
-        self, workspace: Workspace, counted: list[CountsRun], positions: list[Array] | None = None
-    ) -> Counted | None:
-        """If there is more than one run, `positions` gets for each where its keys are in the result."""
+    def _merged_in_memory(self, workspace: Workspace, counted: list[CountsRun]) -> Counted | None:
         held, spilled = _held_and_spilled(counted)
         if len(held) == 1 and not spilled:
             return held[0]
         if (reader := SpillReader(spilled)).size(_SHARDS).rows:
             return None
-        return self._merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)), positions)
+        return self.merged(workspace, chain(held, read_keys(workspace, reader, _UNSHARDED)))
 
     def _merged_on_disk(self, workspace: Workspace, counted: list[CountsRun]) -> Iterator[tuple[Counted, float]]:
         held, spilled = _held_and_spilled(counted)
@@ -171,10 +160,10 @@ class Counts(Statistic[Vocabulary]):
         finally:
             discard(own)
 
-    def _merged(
+    def merged(
         self, workspace: Workspace, parts: Iterator[Counted], positions: list[Array] | None = None
     ) -> Counted | None:
-        """None if the distinct keys outgrow a task's memory."""
+        """None if the distinct keys outgrow a task's memory. `positions` gets where each part's keys are in it."""
         index = KeyIndex(workspace.backend, self._dtype)
         step = max(workspace.batch_bytes // 32, 1)
         for values, counts in parts:
@@ -200,7 +189,7 @@ class Counts(Statistic[Vocabulary]):
             while pending:
                 remainder, divisor = pending.pop()
                 parts = (_of_hash(workspace, part, remainder, divisor) for part in read_keys(workspace, reader, shards))
-                if (merged := self._merged(workspace, parts)) is None:
+                if (merged := self.merged(workspace, parts)) is None:
                     pending += [(remainder, 2 * divisor), (remainder + divisor, 2 * divisor)]
                 else:
                     held = [merged]  # so that the caller can let go of it

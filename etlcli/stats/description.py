@@ -195,9 +195,7 @@ class Description(Statistic[Described]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Describer(workspace, self._counts)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[Described]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[Described]:
         backend, sketch = workspace.backend, _Sketch(workspace.backend)
         rows, present, all_registers, all_moments, counted, samples = zip(*runs, strict=True)
         described = Described(count=sum(present), missing=sum(rows) - sum(present))

@@ -45,9 +45,7 @@ class Extremes(Statistic[ExtremesFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Ends()
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[ExtremesFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[ExtremesFit]:
         ends = [end for run in runs for end in run]
         if any(np.isinf(float(end)) for end in ends):
             raise EtlError("holds an infinity; Clip it first")

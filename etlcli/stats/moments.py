@@ -72,9 +72,7 @@ class Moments(Statistic[MomentsFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Sums(workspace.backend)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[MomentsFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[MomentsFit]:
         total = reduce(_merged, (_Run(*run) for run in runs), _Run())
         if not total.rows:
             raise EtlError("has no values to learn from: every row is missing")

@@ -117,9 +117,7 @@ class Quantiles(Statistic[QuantilesFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Sorter(workspace, self.dtype)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[QuantilesFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[QuantilesFit]:
         ranked = _Ranked(workspace, runs, self.dtype)
         at_most, values_of = ranked.at_most, ranked.values_of
         if not (count := ranked.count):
@@ -163,9 +161,7 @@ class Cuts(Statistic[CutsFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Sorter(workspace, self.dtype)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[CutsFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[CutsFit]:
         ranked = _Ranked(workspace, runs, self.dtype)
         ranks = np.array([math.floor(ranked.count * fraction + Fraction(1, 2)) for fraction in self.fractions])
         words = _words_at(ranked.at_most, np.minimum(ranks, ranked.count - 1))

@@ -36,7 +36,5 @@ class Share(Statistic[ShareFit]):
     def start(self, workspace: Workspace) -> Accumulator:
         return _Tally()
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[ShareFit]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[ShareFit]:
         return Finished(ShareFit(true=sum(run[0] for run in runs), total=sum(run[1] for run in runs)))

@@ -104,9 +104,7 @@ class Listing(Statistic[Table]):
     def start(self, workspace: Workspace) -> Accumulator:
         return Collector(workspace)
 
-    def finish(
-        self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str, want_ranks: bool
-    ) -> Finished[Table]:
+    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[Table]:
         backend, file = workspace.backend, f"tables/{file_stem}{SUFFIX}"
         names = ["value", *(f"column_{i}" for i in range(len(self.types)))]
         types = [self.key_type, *self.types.values()]

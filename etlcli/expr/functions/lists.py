@@ -11,6 +11,8 @@ from etlcli.backends.column import Array, Column, Lists
 from etlcli.backends.segments import Segments
 from etlcli.expr.analysis import keeps_values
 
+_WORTH_SLICING_FIRST = 8
+
 
 def _shape(backend: Backend, x: Column) -> tuple[Array, Array, Array | None]:
     """Starts, lengths, and which lists are present."""
@@ -58,6 +60,8 @@ def padded(
     starts, lengths, _ = _shape(backend, x)
     skipped, kept = python_slice(backend, lengths, start, end)
     offsets = columns.offsets_for(backend, xp.full(len(kept), width, np.int64))
+    if len(x.values) > _WORTH_SLICING_FIRST * width * len(kept):  # Adding the filler copies every element.
+        return padded(backend, sliced(backend, x, start, end), 0, None, width, filler, left)
     pad = columns.text(backend, filler) if isinstance(filler, str) else xp.full(1, filler, x.array.dtype)
     choices = columns.concatenate(backend, [Column(pad), Column(x.values, x.valid)])
     rows = xp.zeros(len(kept) * width, np.int64)
