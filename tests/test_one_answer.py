@@ -79,6 +79,23 @@ def test_many_keys(tmp_path, device, spell, flags, reload):
     assert job.run(one_node("Categorify"), keys)["x"] == oracle.categorify(keys, oracle.vocabulary(keys))
 
 
+@pytest.mark.parametrize("room", [100_000, 500], ids=["fit together", "fit one by one"])
+@pytest.mark.parametrize("threshold", [1, 2])
+@pytest.mark.parametrize("spell", [int, "key number {}".format], ids=["integers", "text"])
+def test_runs_that_are_merged_by_shards(tmp_path, spell, threshold, room):
+    job = Job(tmp_path, "cpu", ["--workers", 4, "--batch-rows", 50])
+    days = [[None, *map(spell, range(150 * day, 150 * day + 200))] for day in range(8)]
+    first, later = [key for day in days[:4] for key in day], [key for day in days[4:] for key in day]
+    with merging_in_shards(), memory_for(room):
+        out = job.run(one_node(f"Categorify: {{freq_threshold: {threshold}}}"), *days[:4])
+        updated = job.command("update", out.folder, days[4:])
+    ids = oracle.vocabulary(first, threshold)
+    assert out["x"] == oracle.categorify(first, ids)
+    added = [key for key in oracle.vocabulary(first + later, threshold) if key not in ids]
+    ids |= {key: 3 + len(ids) + i for i, key in enumerate(added)}
+    assert job.transform(updated, later)["x"] == oracle.categorify(later, ids)
+
+
 def test_counts_beyond_sixteen_bits_keep_their_order(one_job):
     keys = np.repeat([5, 4, 3, 2, 1], [70_000, 66_000, 66_000, 65_535, 65_534])
     assert np.array_equal(one_job.run(one_node("Categorify"), keys).table["x"], np.choose(keys - 1, [7, 6, 4, 5, 3]))

@@ -9,7 +9,7 @@ from helpers import Job, Output, Refused, contents, etl, etl_process, memory_for
 
 from etlcli.backends import load_backend
 from etlcli.cli.commands import etl as command
-from etlcli.engine import fit
+from etlcli.engine import fit, folding
 from etlcli.store import files
 
 pytestmark = pytest.mark.slow
@@ -100,7 +100,7 @@ def test_only_unfinished_work_is_done_again(tmp_path, monkeypatch):
 
 
 def test_finished_folds_outlive_a_kill(tmp_path, monkeypatch):
-    case, folded, fold = Case(tmp_path), [], fit._fold
+    case, folded, fold = Case(tmp_path), [], folding.fold
     monkeypatch.setattr(fit, "_CHECKPOINT_ROWS", 8)
 
     def third_fails(*arguments):
@@ -109,7 +109,7 @@ def test_finished_folds_outlive_a_kill(tmp_path, monkeypatch):
             raise OSError("killed")
         return fold(*arguments)
 
-    monkeypatch.setattr(fit, "_fold", third_fails)
+    monkeypatch.setattr(folding, "fold", third_fails)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "remove", lambda *arguments: None)  # A killed process clears nothing away.
         assert case.fail("--workers", 1).exit_code == 1

@@ -96,22 +96,24 @@ def byte_ranges(piece: Piece, columns: Collection[str]) -> list[tuple[int, int]]
 class ReadingCost(NamedTuple):
     row_bytes: dict[str, int]  # for each column, once decoded
     reader_bytes: int  # the footer, and a page and a dictionary of each column
+    encoded_bytes: dict[str, float]  # of a row in the file, which rises with the column's distinct values
 
 
 def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
     """Measured by reading the piece, which should be a few rows: footers hide what dictionaries expand to."""
     if not schema:
-        return ReadingCost({}, 0)
+        return ReadingCost({}, 0, {})
     if isinstance(piece.file, ArrowPart):
         [batch] = _read_piece(Piece(piece.file, 0, piece.file.rows), schema, piece.file.rows)
-        return ReadingCost({name: batch[name].nbytes // len(batch) for name in schema.names}, piece.file.size)
-    row_bytes: dict[str, int] = {}
+        return ReadingCost({name: batch[name].nbytes // len(batch) for name in schema.names}, piece.file.size, {})
+    encoded: dict[str, float] = {}
     with _opened(piece.file.path, piece.file.origin) as file:
         reader_bytes = 8 * file.metadata.serialized_size
         for group in range(0, file.num_row_groups, file.num_row_groups // 4 + 1):
             for name, chunk in _chunks(file, group, _sources(piece.file, schema.names)):
-                stored = chunk.total_uncompressed_size // max(piece.file.row_groups[group], 1)
-                row_bytes[name] = max(row_bytes.get(name, 0), stored)
+                stored = chunk.total_uncompressed_size / max(piece.file.row_groups[group], 1)
+                encoded[name] = max(encoded.get(name, 0), stored)
+    row_bytes = {name: int(size) for name, size in encoded.items()}
     # An open column holds a page and a dictionary, and each opening parses the whole footer.
     most_held = _BUFFER_BYTES + 3 * max(row_bytes.values(), default=0) * max(piece.file.row_groups)
     fields, step = list(schema), max(_MEASURED_AT_ONCE_BYTES // most_held, _COLUMNS_MEASURED_AT_ONCE)
@@ -121,7 +123,7 @@ def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
             reader_bytes += max(pa.total_allocated_bytes() - before, 0)
             for name, array in zip(some.names, batch.columns, strict=True):
                 row_bytes[name] = max(row_bytes.get(name, 0), array.nbytes // len(batch))
-    return ReadingCost(row_bytes, reader_bytes)
+    return ReadingCost(row_bytes, reader_bytes, encoded)
 
 
 def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece]) -> pa.Schema:

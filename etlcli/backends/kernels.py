@@ -56,6 +56,7 @@ class Kernels(Protocol):
     def insert(self, positions: Array, table: Table, counts: Array, keys: Keys, valid: Array, weights: Array) -> Array:
         """Give new keys the next positions, and add each key's weight (1 if there are none) to `counts`.
 
-        The table must have room for every key to be new. A row that is not valid gets the position -1. Returns the
-        rows that brought the new keys: their words are stored, and their bytes are left to the caller.
+        The table and `counts` must have room for every key to be new. Their counts start at 0 here. A row that is
+        not valid gets the position -1. Returns the rows that brought the new keys: their words are stored, and their
+        bytes are left to the caller.
         """

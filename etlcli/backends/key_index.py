@@ -74,7 +74,7 @@ class KeyIndex:
             raise EtlError(f"a vocabulary holds at most {MAX_KEYS:,} distinct values; use HashBucket")
         self._reserve_slots(most)
         self._stored = self._stored._replace(words=self._grown(self._stored.words, most, zeroed=False))
-        self._counts = self._grown(self._counts, most)
+        self._counts = self._grown(self._counts, most, zeroed=False)
         valid = self._all_valid if column.valid is None else column.valid
         weights = self._unweighted if weights is None else weights
         positions = self._backend.xp.empty(len(keys.words), np.int32) if out is None else out

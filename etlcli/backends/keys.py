@@ -11,7 +11,7 @@ from etlcli.backends.rows import FIRST_LONG_WORD, word_at
 _SIGN = np.int64(-(2**63))
 _LONGEST_SORTED_AS_WORDS = 140
 """Strings that agree for longer are compared whole, since each pass settles 7 bytes."""
-_FEW = 256
+_FEW = 255
 """Most keys come less often, and so small a count leaves the room in a word to the key."""
 
 
@@ -147,13 +147,12 @@ def rank_order(backend: Backend, values: Array | Strings, counts: Array) -> Arra
     xp, keys = backend.xp, to_keys(backend, values, seed=0)
     if isinstance(values, Strings) and len(keys.offsets):
         return _string_order(backend, values, counts)
-
-    def ordered(chosen: Array) -> Array:
-        rows = xp.flatnonzero(chosen)
-        order = stable_order(xp, [-counts.take(rows), keys.words.take(rows)])
-        return rows if order is None else rows.take(order)
-
-    return xp.concatenate([ordered(counts >= _FEW), ordered(counts < _FEW)])
+    order = stable_order(xp, [-xp.minimum(counts, _FEW), keys.words])
+    order = xp.arange(len(counts)) if order is None else order
+    frequent = order[: int(xp.count_nonzero(counts >= _FEW))]
+    if (by_count := stable_order(xp, [-counts.take(frequent)])) is not None:
+        frequent[:] = frequent.take(by_count)
+    return order
 
 
 def _string_order(backend: Backend, strings: Strings, counts: Array) -> Array:

@@ -51,7 +51,7 @@ class Engine:
         self.history_rows = dataset.history_rows
         device = settings.device_for(runner, dataset.rows * len(dataset.types))
         processes = settings.processes(runner, device)
-        self._widths, reader_bytes = runner.in_one_process(
+        self._widths, reader_bytes, self.encoded_bytes = runner.in_one_process(
             partial(_reading_cost, _samples(dataset), dataset.schema(list(dataset.types)), draft.spill)
         )
         self.budget = share_out(processes, settings.workers, reader_bytes, len(dataset.types))
@@ -131,16 +131,16 @@ def _samples(dataset: Dataset) -> list[Piece]:
 
 
 def _reading_cost(samples: list[Piece], schema: pa.Schema, spill: str) -> ReadingCost:
-    widths, reader_bytes = dict.fromkeys(schema.names, 4), 0
+    widths, reader_bytes, encoded = dict.fromkeys(schema.names, 4), 0, dict[str, float]()
     for sample in samples:
         if not schema:
             break
         if isinstance(held := sample.file, HeldRows):
-            return ReadingCost({name: max(held.size_of(name) // held.rows, 4) for name in widths}, 0)
+            return ReadingCost({name: max(held.size_of(name) // held.rows, 4) for name in widths}, 0, {})
         with remote_parquet.fetched([sample], schema.names, spill) as [local]:
             cost = arrow_parquet.reading_cost(local, schema)
         widths = {name: max(width, cost.row_bytes.get(name, 0)) for name, width in widths.items()}
-        reader_bytes = max(reader_bytes, cost.reader_bytes)
+        reader_bytes, encoded = max(reader_bytes, cost.reader_bytes), cost.encoded_bytes | encoded
         # Another file could tell nothing new about a column of fixed width that this one holds.
         schema = pa.schema(x for x in schema if not (pa.types.is_primitive(x.type) and x.name in held.types))
-    return ReadingCost(widths, reader_bytes)
+    return ReadingCost(widths, reader_bytes, encoded)

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -142,9 +143,9 @@ class Passes:
             Readers(self.engine, self.settled(roots), dict(self._remembered), self._sampler_for),
         )
         levels = lookups_by_level(roots, readers.known)
-        for node in chain(*levels):
-            if runs := self._kept.get((node.key, node.table.file)):
-                readers.kept[node] = self._with_ids(node, runs)
+        kept = {node: runs for node in chain(*levels) if (runs := self._kept.get((node.key, node.table.file)))}
+        with ThreadPoolExecutor(engine.merging_threads) as pool:  # They are in this process, and may be large.
+            readers.kept = dict(zip(kept, pool.map(self._with_ids, kept, kept.values()), strict=True))
         tables, room = [node.table for node in chain(*levels) if node not in readers.kept], self.room
         # Spilled work depends on which keys were hot, so a resumed run with about the same room holds the same ones.
         name = f"{name or uuid.uuid4().hex} {[table.file for table in tables]} {math.log(max(room, 1), 1.2):.0f}"

@@ -41,7 +41,8 @@ class Stage:
         """With `after`, the function is called with the list of those tasks' results."""
         from dask.task_spec import List, Task, TaskRef
 
-        key = (self._prefix, len(self._graph))
+        # Of tasks that are otherwise alike, Dask starts the one whose key reads highest, and so the first one added.
+        key = (self._prefix, 999_999_999 - len(self._graph))
         call = _Opaque(key, partial(_on_device, self._name, self._device, function))
         self._graph[key] = Task(key, call, *([] if after is None else [List(*after)]))
         return TaskRef(key)

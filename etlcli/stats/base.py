@@ -28,7 +28,7 @@ def rounded(number: Any) -> Any:
 class Finished[FitT: Fit](NamedTuple):
     fit: FitT
     order: Array | None = None
-    """Of a vocabulary from one run in memory: the position that each of its keys had there."""
+    """Of a vocabulary that was ranked in memory: the position that each of its keys had before."""
     spent: Sequence[str] = ()
     """The runs' spill files. They stay until the pass ends, as a cluster may have to finish again."""
 

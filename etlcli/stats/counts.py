@@ -32,6 +32,7 @@ class CountsRun(NamedTuple):
     spilled: list[str]
     values: Array | Strings | None
     counts: Array | None
+    share: float = 0  # of all hashes, if it is a merged shard and the other runs are the rest
 
 
 class Counter(Accumulator):
@@ -145,6 +146,8 @@ class Counts(Statistic[Vocabulary]):
         return rank_in_parts(workspace, frequent())
 
     def _merged_in_memory(self, workspace: Workspace, counted: list[CountsRun]) -> Counted | None:
+        if counted[0].share:  # Shards come apart only if they are too large together.
+            return None
         held, spilled = _held_and_spilled(counted)
         if len(held) == 1 and not spilled:
             return held[0]
@@ -154,6 +157,9 @@ class Counts(Statistic[Vocabulary]):
 
     def _merged_on_disk(self, workspace: Workspace, counted: list[CountsRun]) -> Iterator[tuple[Counted, float]]:
         held, spilled = _held_and_spilled(counted)
+        if share := counted[0].share:
+            yield from ((part, share) for part in held)
+            return
         own = _spill(workspace, chain(held, read_keys(workspace, SpillReader(spilled), _UNSHARDED)), _SHARDS)
         try:
             yield from self._merged_shards(workspace, SpillReader(spilled + own))

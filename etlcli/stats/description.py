@@ -17,7 +17,7 @@ from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Coded, Column, Strings
 from etlcli.stats.base import Accumulator, Finished, Fit, Statistic
-from etlcli.stats.counts import Counter, Counts
+from etlcli.stats.counts import Counter, Counts, CountsRun
 from etlcli.stats.ranking import Counted
 from etlcli.stats.table import Collector, collected
 from etlcli.store.workspace import Workspace
@@ -209,8 +209,9 @@ class Description(Statistic[Described]):
             described.distinct = len(counts)
             described.top_percent_share = int(counts[: math.ceil(len(counts) / 100)].sum()) / described.count
         else:
-            for run in (run for run in filter(None, counted) if run[-1] is not None):
-                sketch.add(*run[-2:])
+            for run in (CountsRun(*run) for run in counted if run):
+                if run.counts is not None:
+                    sketch.add(run.values, run.counts)
             (counter := self._counts.start(workspace)).add([x for [x] in collected(workspace, samples)], {})
             values, counts = self._on_host(backend, self._counts.ranked(workspace, [counter.run()]), 2**63) or (
                 [],

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from etlcli.backends import keys
+from etlcli.backends.base import Backend
 from etlcli.backends.column import Array
 from etlcli.stats.counts import Counts, CountsRun
 from etlcli.stats.ranking import Counted
@@ -23,14 +24,15 @@ class Shard(NamedTuple):
 
 
 class Merged(NamedTuple):
-    run: CountsRun
-    size: int
-    places: list[Array]  # for each run, if there were several, where its keys are in that one
+    runs: Sequence[Sequence[Any]]
+    """One, unless some of it is on disk or it outgrows a task's memory."""
+    places: Sequence[Array] = ()
+    """If several runs became one: for each, where its keys are in that."""
 
-    def ranks(self, workspace: Workspace, order: Array) -> list[Array]:
-        """For each run, where its keys are in `order`, or -1."""
-        backend = workspace.backend
-        ranks = backend.xp.full(self.size, -1, np.int32)
+    def ranks(self, backend: Backend, order: Array) -> list[Array]:
+        """For each of the runs that became one, where its keys are in `order`, or -1."""
+        counts: Array = CountsRun(*self.runs[0]).counts
+        ranks = backend.xp.full(len(counts), -1, np.int32)
         ranks[order] = backend.xp.arange(len(order), dtype=np.int32)
         return [backend.gather(ranks, own) for own in self.places] or [ranks]
 
@@ -58,30 +60,31 @@ class Merging(NamedTuple):
         counted = self.statistic.merged(self.workspace, parts, places)
         return counted and Shard(counted, chosen, places)
 
-    def whole(self, runs: Sequence[Sequence[Any]], shards: Sequence[Shard | None]) -> Merged | None:
-        """From the shards, if there are any. None if some of it is on disk, or it outgrows a task's memory."""
+    def whole(self, runs: Sequence[Sequence[Any]], shards: Sequence[Shard | None]) -> Merged:
+        """From the shards, if they were all merged."""
         own, places = [CountsRun(*run) for run in runs], list[Array]()
         if any(run.spilled for run in own):
-            return None
-        if len(own) == 1:
-            counted: Counted | None = self._counted(own[0])
-        elif shards and all(shards):
-            counted = self._joined([shard for shard in shards if shard], places)
-        else:
-            counted = self.statistic.merged(self.workspace, map(self._counted, own), places)
-        rows, present = sum(run.rows for run in own), sum(run.present for run in own)
-        return counted and Merged(CountsRun(rows, present, [], *counted), len(counted[1]), places)
+            return Merged(runs)
+        totals = sum(run.rows for run in own), sum(run.present for run in own)
+        if shards and all(shards):
+            return self._joined([shard for shard in shards if shard], *totals)
+        parts = map(self._counted, own)
+        counted = next(parts) if len(own) == 1 else self.statistic.merged(self.workspace, parts, places)
+        return Merged([CountsRun(*totals, [], *counted)], places) if counted else Merged(runs)
 
-    def _joined(self, shards: Sequence[Shard], places: list[Array]) -> Counted | None:
+    def _joined(self, shards: Sequence[Shard], rows: int, present: int) -> Merged:
         backend, (values, counts) = self.workspace.backend, zip(*(shard.counted for shard in shards), strict=True)
         *starts, size = accumulate(map(len, counts), initial=0)
         if table_bytes_for(size, sum(map(text_bytes_of, values))) > self.workspace.table_bytes:
-            return None
+            first, *rest = (CountsRun(0, 0, [], *shard.counted, 1 / len(shards)) for shard in shards)
+            return Merged([first._replace(rows=rows, present=present), *rest])
+        places = []
         for run in range(len(shards[0].chosen)):
             places.append(backend.xp.empty(sum(len(shard.chosen[run]) for shard in shards), np.int32))
             for shard, start in zip(shards, starts, strict=True):
                 places[run][shard.chosen[run]] = shard.places[run] + np.int32(start)
-        return keys.concatenate(backend, list(values)), backend.xp.concatenate(counts)
+        whole = keys.concatenate(backend, list(values)), backend.xp.concatenate(counts)
+        return Merged([CountsRun(rows, present, [], *whole)], places)
 
     def _counted(self, run: CountsRun) -> Counted:
         if run.counts is not None:

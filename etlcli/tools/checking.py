@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from etlcli import dtypes
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Request, fit_pass
+from etlcli.engine.fit import fit_pass
+from etlcli.engine.folding import Request
 from etlcli.engine.passes import Passes
 from etlcli.engine.runner import Runner
 from etlcli.engine.sampling import Sampler

@@ -13,7 +13,7 @@ from etlcli import dtypes
 from etlcli.backends.arrow import from_arrow
 from etlcli.backends.column import Column
 from etlcli.backends.key_index import KeyIndex
-from etlcli.engine.fit import Request
+from etlcli.engine.folding import Request
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError
 from etlcli.expr.functions import tuples

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from etlcli import dtypes
-from etlcli.engine.fit import Request, fit_pass
+from etlcli.engine.fit import fit_pass
+from etlcli.engine.folding import Request
 from etlcli.engine.passes import Passes
 from etlcli.engine.settings import Settings
 from etlcli.expr.functions import lists

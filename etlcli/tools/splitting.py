@@ -15,7 +15,8 @@ import pyarrow as pa
 from etlcli import dtypes
 from etlcli.engine.dividing import write_divided
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Request, fit_pass
+from etlcli.engine.fit import fit_pass
+from etlcli.engine.folding import Request
 from etlcli.engine.passes import Passes
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError, suggestion

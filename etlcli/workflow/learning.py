@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Kept, Request, bytes_of, fit_pass
+from etlcli.engine.fit import Kept, bytes_of, fit_pass
+from etlcli.engine.folding import Request
 from etlcli.engine.passes import Passes
 from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import table_of

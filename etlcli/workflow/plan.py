@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
-from etlcli.engine.fit import Request
+from etlcli.engine.folding import Request
 from etlcli.errors import EtlError
 from etlcli.expr.analysis import Finder, input_names, key_names
 from etlcli.expr.nodes import Across, Expr, Grouping, Unfitted, walk

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from etlcli.engine.fit import Request
+from etlcli.engine.folding import Request
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.analysis import lineage
 from etlcli.expr.functions import basic

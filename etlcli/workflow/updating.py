@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from etlcli.engine.engine import Engine
-from etlcli.engine.fit import Request
+from etlcli.engine.folding import Request
 from etlcli.engine.settings import Settings
 from etlcli.errors import EtlError, suggestion
 from etlcli.expr.analysis import input_names, table_of

@@ -303,6 +303,7 @@ def _find_in_each(
 def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Array, weights: Array) -> Array:
     new_rows, misses = np.empty(len(positions), np.int32), np.empty(_BLOCK, np.int32)
     added = _insert(positions, new_rows, misses, table.slots, table.seed, *table.stored, table.size, *keys, valid)
+    counts[table.size : table.size + added] = 0
     _count(counts, positions, weights)
     return new_rows[:added]
 

@@ -262,5 +262,6 @@ def insert(positions: Array, table: Table, counts: Array, keys: Keys, valid: Arr
     _claim(slot_of_row, is_new, table.slots, table.seed, *table.stored, *keys, valid)
     new_rows = np.flatnonzero(is_new)
     _settle(new_rows, slot_of_row, table.slots, table.seed, table.stored.words, table.size, keys.words)
+    counts[table.size : table.size + len(new_rows)] = 0
     _count(positions, slot_of_row, table.slots, counts, valid, weights)
     return new_rows
