@@ -136,3 +136,10 @@ def test_readers_that_search_the_folder_find_only_its_rows(one_job, flags):
     out = one_job.command("run", workflow, [{"k": [7, 7, 8], "day": [1, 1, 2]}], flags)
     assert dd.read_parquet(out)["k"].compute().tolist() == [3, 3, 4]
     assert duckdb.sql(f"select sum(k) from '{out}/**/*.parquet'").fetchall() == [(10,)]
+
+
+def test_the_first_files_values_do_not_decide_the_encoding_of_the_rest(cpu):
+    constant, distinct = [0.0] * 70_000, [i / 7 for i in range(70_000)]
+    out = cpu.run(one_node(), constant, distinct, flags=["--workers", 1])
+    assert out["x"] == constant + distinct
+    assert [pq.read_metadata(file).row_group(0).column(0).has_dictionary_page for file in out.files] == [True, False]

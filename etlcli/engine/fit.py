@@ -27,8 +27,8 @@ _CHUNK_MICROSECONDS, _ROW_MICROSECONDS = 30, 0.01
 _CHECKPOINT_ROWS = 1 << 27
 """Longer inputs are folded in parts that end on disk, so that a killed run or a lost worker costs only a part."""
 _MOST_FINISHING_TASKS = 128
-_MOST_SHARDS = 16
-"""Each one goes through every run."""
+_FEWEST_SHARDS, _MOST_SHARDS = 3, 16
+"""Of a merge. Two save no more than cutting and joining them costs, and each one goes through every run."""
 _KEPT_BYTES_PER_ROW = 6
 """A position, and a share of the ranks."""
 
@@ -75,7 +75,8 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
     ):
         to_keep = set(keepable[: passes.room // max(_KEPT_BYTES_PER_ROW * engine.dataset.rows, 1)])
         stage.skip(engine.dataset.rows * (1 - sum(map(len, groups)) / len(requests)))
-        finishing, shards = [], 1 if with_checkpoints else min(len(partitions), engine.merging_threads, _MOST_SHARDS)
+        finishing, shards = [], min(len(partitions), engine.merging_threads, _MOST_SHARDS)
+        shards = 0 if with_checkpoints or shards < _FEWEST_SHARDS else shards
         for group in groups:
             members, share = {key: requests[key] for key in group}, len(group) / len(requests)
             inputs = [expr for request in members.values() for expr in request.inputs]
@@ -94,7 +95,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
             for keys in (keys for keys in batched(group, step) if keys[0] not in fits):
                 own = {key: requests[key] for key in keys}
                 merge, merges = partial(folding.merge_shard, workspace, own), []
-                if shards > 1 and any(isinstance(request.statistic, Counts) for request in own.values()):
+                if shards and any(isinstance(request.statistic, Counts) for request in own.values()):
                     merges = [stage.add(partial(merge, number), folds) for number in range(shards)]
                 finish = partial(folding.finish_each, workspace, own, note_for(keys), len(folds))
                 finishing.append(stage.add(finish, folds + merges))

@@ -86,11 +86,9 @@ def fold(
     folded = {}
     for key, request in requests.items():
         run, statistic = accumulators.pop(key).run(), request.statistic
-        of_keys = (
-            Merging(workspace, statistic).shards_of(run, shards)
-            if shards > 1 and isinstance(statistic, Counts)
-            else None
-        )
+        of_keys = None
+        if shards and isinstance(statistic, Counts):
+            of_keys = Merging(workspace, statistic).shards_of(run, shards)
         folded[key] = _Folded(run, partition.first_row, {i: x.whole for i, x in kept.pop(key).items()}, of_keys)
     return folded
 

@@ -93,7 +93,8 @@ class Sink:
     options: OutputOptions
     kind: StreamedFormat
     batch_rows: int
-    _encoded: dict[pa.Schema, pa.Schema] = field(default_factory=dict)  # so that a process samples few files
+    _encoded: dict[pa.Schema, pa.Schema] = field(default_factory=dict)
+    _started: list[str] = field(default_factory=list)  # the files, in this process
 
     def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> dict[str, int]:
         """Deal the rows out to consecutive parts. Returns the rows of each file."""
@@ -118,7 +119,9 @@ class Sink:
     def _write_file(self, name: str, schema: pa.Schema, batches: Iterable[Batch]) -> dict[str, int]:
         encoding, batches, written = Encoding(self.options.codec, self.options.row_group_rows), iter(batches), {name: 0}
         if (first := next(batches, None)) is not None:
-            if schema not in self._encoded:
+            # Ever fewer files are sampled. The first cannot speak for all, since a log's first windows are empty.
+            self._started.append(name)
+            if len(self._started).bit_count() == 1 or schema not in self._encoded:
                 self._encoded[schema] = self.kind.encoded(self.workspace, schema, first)
             schema, batches = self._encoded[schema], _after(first, batches)
             del first
