@@ -191,12 +191,13 @@ def test_a_secret_in_a_url_is_refused_and_not_repeated(one_job, url):
         assert "hunter2" not in str(refusal.value)
 
 
-def test_a_half_published_folder_is_marked_and_resumes(store, monkeypatch):
+@pytest.mark.parametrize("lost", ["part_00001", "part_"], ids=["one file", "every file"])
+def test_a_half_published_folder_is_marked_and_resumes(store, lost):
     arguments, copy = store.run(store.job.file([1, 2, 3]), "--files", 3, "--overwrite"), files.copy
     etl(*store.run(store.job.file([9] * 5), "--files", 5))
 
     def failing(path, target):
-        if "part_00001" in path:
+        if lost in path:
             raise OSError("gone")
         copy(path, target)
 

@@ -39,10 +39,10 @@ def find_files(inputs: Sequence[str]) -> list[FoundFile]:
             raise EtlError(f"{given}: no such file or folder")
         # `**` matches a folder and also the files in it.
         entries = {entry.path: entry for match in matches for entry in _files_under(match)}
-        if not entries:
-            raise EtlError(f"{given}: holds no files, except for names that start with _ or .")
         for folder in {given if entry else "", *(path.rpartition("/")[0] for path in entries)}:
             require_complete(folder)
+        if not entries:
+            raise EtlError(f"{given}: holds no files, except for names that start with _ or .")
         if entry and entry.kind == "directory":
             _require_readable(given)
         found += [FoundFile(entries[path], _partition_values(path)) for path in sorted(entries, key=_natural_order)]
