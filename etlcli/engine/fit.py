@@ -16,7 +16,6 @@ from etlcli.engine.passes import KeptRun, Passes
 from etlcli.expr.analysis import Finder, lookups_by_level, rows_of
 from etlcli.expr.nodes import Input, SourceRows
 from etlcli.stats.base import Fit
-from etlcli.stats.counts import Counts
 from etlcli.store.key_spill import table_bytes_for
 from etlcli.store.spill import discard
 
@@ -95,7 +94,7 @@ def fit_pass(passes: Passes, name: str, requests: Mapping[str, Request], keep: b
             for keys in (keys for keys in batched(group, step) if keys[0] not in fits):
                 own = {key: requests[key] for key in keys}
                 merge, merges = partial(folding.merge_shard, workspace, own), []
-                if shards and any(isinstance(request.statistic, Counts) for request in own.values()):
+                if shards and any(request.statistic.merging(workspace) for request in own.values()):
                     merges = [stage.add(partial(merge, number), folds) for number in range(shards)]
                 finish = partial(folding.finish_each, workspace, own, note_for(keys), len(folds))
                 finishing.append(stage.add(finish, folds + merges))

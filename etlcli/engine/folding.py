@@ -15,8 +15,6 @@ from etlcli.errors import EtlError
 from etlcli.expr.nodes import Expr
 from etlcli.progress import Advance
 from etlcli.stats.base import Accumulator, Fit, Statistic
-from etlcli.stats.counts import Counts
-from etlcli.stats.merging import Merged, Merging, Shard
 from etlcli.store.journal import Note
 from etlcli.store.workspace import Workspace
 
@@ -85,10 +83,8 @@ def fold(
         accumulator.spill()
     folded = {}
     for key, request in requests.items():
-        run, statistic = accumulators.pop(key).run(), request.statistic
-        of_keys = None
-        if shards and isinstance(statistic, Counts):
-            of_keys = Merging(workspace, statistic).shards_of(run, shards)
+        run, merging = accumulators.pop(key).run(), request.statistic.merging(workspace)
+        of_keys = merging.shards_of(run, shards) if shards and merging else None
         folded[key] = _Folded(run, partition.first_row, {i: x.whole for i, x in kept.pop(key).items()}, of_keys)
     return folded
 
@@ -125,13 +121,13 @@ class _Positions:
 
 def merge_shard(
     workspace: Workspace, requests: Mapping[str, Request], number: int, folds: Sequence[Mapping[str, _Folded]]
-) -> dict[str, Shard | None]:
+) -> dict[str, Any]:
     shards = {}
     for key, request in requests.items():
-        if isinstance(request.statistic, Counts):
+        if merging := request.statistic.merging(workspace):
             runs, of_keys = [each[key].run for each in folds], [each[key].shards for each in folds]
             with profiling.spent_on(request.op):
-                shards[key] = Merging(workspace, request.statistic).shard(runs, of_keys, number)
+                shards[key] = merging.shard(runs, of_keys, number)
     return shards
 
 
@@ -149,20 +145,14 @@ def finish_each(
     return learnt
 
 
-def _finish(
-    workspace: Workspace, request: Request, folded: Sequence[_Folded], shards: Sequence[Shard | None]
-) -> _Learnt:
-    statistic, runs = request.statistic, [part.run for part in folded]
-    kept_inputs = set.intersection(*(set(part.positions) for part in folded))
+def _finish(workspace: Workspace, request: Request, folded: Sequence[_Folded], shards: Sequence[Any]) -> _Learnt:
+    runs, kept_inputs = [part.run for part in folded], set.intersection(*(set(part.positions) for part in folded))
     with profiling.spent_on(request.op):
         try:
-            merged = (
-                Merging(workspace, statistic).whole(runs, shards) if isinstance(statistic, Counts) else Merged(runs)
-            )
-            fit, order, spent = statistic.finish(workspace, merged.runs, request.file_stem)
+            fit, ranks, spent = request.statistic.finish_from(workspace, runs, shards, request.file_stem)
         except EtlError as error:
             raise EtlError(f"{request.subject} {error}") from None
-        if not kept_inputs or len(merged.runs) > 1 or order is None:
+        if not kept_inputs or ranks is None:
             return fit, {}, spent
-        ranked = list(zip(folded, merged.ranks(workspace.backend, order), strict=True))
-    return fit, {i: [KeptRun(x.first_row, x.positions[i], ranks) for x, ranks in ranked] for i in kept_inputs}, spent
+        ranked = list(zip(folded, ranks(), strict=True))
+    return fit, {i: [KeptRun(x.first_row, x.positions[i], own) for x, own in ranked] for i in kept_inputs}, spent

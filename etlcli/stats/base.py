@@ -1,8 +1,8 @@
 """The shape of every statistic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -27,8 +27,8 @@ def rounded(number: Any) -> Any:
 
 class Finished[FitT: Fit](NamedTuple):
     fit: FitT
-    order: Array | None = None
-    """Of a vocabulary that was ranked in memory: the position that each of its keys had before."""
+    ranks: Callable[[], list[Array]] | None = None
+    """Of a vocabulary that was ranked in memory: for each run, the place that each of its positions now has, or -1."""
     spent: Sequence[str] = ()
     """The runs' spill files. They stay until the pass ends, as a cluster may have to finish again."""
 
@@ -51,6 +51,15 @@ class Accumulator(ABC):
         """A summary of all that was added, which nothing changes afterwards. Straight after `spill` it is JSON data."""
 
 
+class ShardedMerge(Protocol):
+    """Lets several tasks share the merging of a statistic's runs."""
+
+    def shards_of(self, run: Sequence[Any], count: int) -> Array | None: ...
+
+    def shard(self, runs: Sequence[Sequence[Any]], shards: Sequence[Array | None], number: int) -> Any:
+        """`shards` is what `shards_of` gave for each run."""
+
+
 class Statistic[FitT: Fit](ABC):
     fit_type: type[FitT]
     keyed = False
@@ -70,3 +79,12 @@ class Statistic[FitT: Fit](ABC):
     @abstractmethod
     def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[FitT]:
         """Merge the runs. What is too large for JSON goes in a file in the fitted workflow's folder."""
+
+    def merging(self, workspace: Workspace) -> ShardedMerge | None:
+        return None
+
+    def finish_from(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], shards: Sequence[Any], file_stem: str
+    ) -> Finished[FitT]:
+        """As `finish`, given any shards that `merging` has made."""
+        return self.finish(workspace, runs, file_stem)

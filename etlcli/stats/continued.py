@@ -12,8 +12,10 @@ from etlcli.backends import keys
 from etlcli.backends.column import Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.stats.base import Finished
-from etlcli.stats.counts import Counter, Counts, CountsRun
+from etlcli.stats.counter import Counter, CountsRun
+from etlcli.stats.counts import Counts
 from etlcli.stats.key_file import KEYS, KeyFile, batch_rows_for
+from etlcli.stats.merging import Shard, Whole
 from etlcli.stats.ranking import Counted
 from etlcli.stats.vocabulary import Rare, Vocabulary, write_vocabulary
 from etlcli.store.key_spill import KeyWriter, read_keys, spilling_keys
@@ -28,12 +30,14 @@ class Continued(Counts):
     earlier: Vocabulary
     earlier_folder: str
 
-    def finish(self, workspace: Workspace, runs: Sequence[Sequence[Any]], file_stem: str) -> Finished[Vocabulary]:
+    def finish_from(
+        self, workspace: Workspace, runs: Sequence[Sequence[Any]], shards: Sequence[Shard | None], file_stem: str
+    ) -> Finished[Vocabulary]:
         earlier, counted = self.earlier, [CountsRun(*run) for run in runs]
         candidates, room = self.start(workspace), None if self.most_keys is None else self.most_keys - earlier.size
-        whole = self._merged_in_memory(workspace, counted)
-        parts = iter([whole]) if whole else (part for part, _ in self._merged_on_disk(workspace, counted))
-        del whole
+        merged = self.merging(workspace).merged(counted, shards)
+        parts = iter([merged.counted]) if isinstance(merged, Whole) else (part for part, _ in merged)
+        del merged
         with spilling_keys(workspace) as gains:
             for part in parts:
                 self._match(workspace, part, gains, candidates if room is None or room > 0 else None)

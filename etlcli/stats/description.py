@@ -17,7 +17,8 @@ from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Coded, Column, Strings
 from etlcli.stats.base import Accumulator, Finished, Fit, Statistic
-from etlcli.stats.counts import Counter, Counts, CountsRun
+from etlcli.stats.counter import Counter, CountsRun
+from etlcli.stats.counts import Counts
 from etlcli.stats.ranking import Counted
 from etlcli.stats.table import Collector, collected
 from etlcli.store.workspace import Workspace
