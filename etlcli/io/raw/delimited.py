@@ -145,6 +145,7 @@ class DelimitedFile(RawFile):
                 newlines_in_values=bool(quote or self._escape),
             ),
             csv.ConvertOptions(
+                check_utf8=isinstance(data, np.ndarray) or not data.isascii(),  # It adds a seventh.
                 include_columns=columns,
                 column_types=dict.fromkeys(columns, pa.string()),
                 null_values=[""],

@@ -1,10 +1,10 @@
-"""Integers from text. Arrow's cast is slower, and takes 007, -0 and 0x1F, which as ids are not 7, 0 and 31."""
+"""Numbers as they are spelt. Arrow's cast is slower, and takes 007, -0 and 0x1F, which as ids are not 7, 0, 31."""
 
 import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from etlcli.backends.arrow import from_arrow
+from etlcli.backends.arrow import from_arrow, from_numpy
 from etlcli.backends.column import Array, Strings
 from etlcli.backends.compiling import compiled
 
@@ -24,6 +24,12 @@ def hex_integers(text: pa.Array) -> pa.Array | None:
     return (
         _like(text, values, pa.uint64()) if _read_hex(values := np.empty(len(text), np.uint64), *_parts(text)) else None
     )
+
+
+def without_point(text: pa.Array) -> pa.Array | None:
+    """The values that have no decimal point. None if any has a leading zero, as 007 and -01.5 have, and 0.5 has not."""
+    chosen = np.empty(len(text), bool)
+    return text.filter(from_numpy(chosen)) if _find_pointless(chosen, *_parts(text)) else None
 
 
 def _parts(text: pa.Array) -> tuple[Array, Array, Array]:
@@ -65,6 +71,19 @@ def _read_decimal(values: Array, offsets: Array, data: Array, valid: Array) -> i
         found |= _NEGATIVE if negative else _ABOVE_INT64 * (size >= uint64(1 << 63))
         values[i] = uint64(0) - size if negative else size
     return found
+
+
+@compiled
+def _find_pointless(chosen: Array, offsets: Array, data: Array, valid: Array) -> bool:
+    for i in range(len(chosen)):
+        at, end, points = offsets[i], offsets[i + 1] if valid[i] else offsets[i], 0
+        at += at < end and (data[uint64(at)] == 45 or data[uint64(at)] == 43)  # - or +
+        if at + 1 < end and data[uint64(at)] == 48 and 48 <= data[uint64(at + 1)] <= 57:
+            return False
+        for j in range(at, end):
+            points += data[uint64(j)] == 46
+        chosen[i] = valid[i] and not points
+    return True
 
 
 @compiled

@@ -13,7 +13,7 @@ from etlcli.backends.arrow import from_arrow, to_arrow
 from etlcli.backends.column import Column, Strings
 from etlcli.io.options import declared_type
 from etlcli.io.raw import times
-from etlcli.io.raw.digits import hex_integers, plain_integers
+from etlcli.io.raw.digits import hex_integers, plain_integers, without_point
 
 TIME_TYPES = [*times.ISO_TYPES, *times.LAYOUT_TYPES]
 TYPES = ["null", "bool", "int64", "uint64", "float64", *TIME_TYPES, "string"]
@@ -62,15 +62,16 @@ def infer(text: pa.Array, candidates: Sequence[str], is_key: bool, notation: Not
         return Inferred(candidates, text, True, [])
     if (integers := text if text.type == pa.int64() else plain_integers(text)) is not None:
         return Inferred(_holding(integers, candidates), integers, True, [])
+    # Floats are mostly written plainly, and then there are no spaces or marks to look for.
+    is_plain = "float64" in candidates and notation == Notation()
+    if is_plain and (floats := _probed(text, "float64", is_key, notation)) is not None:
+        return Inferred([name for name in candidates if name in ("float64", "string")], floats, False, [])
     bare, marks = _bare(text)
     if bare.null_count == len(bare):
         return Inferred(candidates, pa.nulls(len(text)), False, marks)
-    fits, values, probe = list[str](), text, bare.slice(int(np.argmax(from_arrow(bare.is_valid()).array)), _PROBE_ROWS)
+    fits, values = list[str](), text
     for name in (name for name in candidates if name not in ("null", "string")):
-        if (
-            _exactly(probe, name, is_key, notation) is None
-            or (parsed := _exactly(bare, name, is_key, notation)) is None
-        ):
+        if (parsed := _probed(bare, name, is_key, notation)) is None:
             continue
         if pa.types.is_integer(parsed.type):
             return Inferred(_holding(parsed, candidates), parsed, False, marks)
@@ -95,6 +96,12 @@ def _holding(integers: pa.Array, candidates: Sequence[str]) -> list[str]:
     return [name for name in candidates if holds.get(name)]
 
 
+def _probed(text: pa.Array, type_name: str, is_key: bool, notation: Notation) -> pa.Array | None:
+    """As `_exactly`, trying a few values first, since Arrow fails slowly."""
+    probe = text.slice(int(np.argmax(from_arrow(text.is_valid()).array)), _PROBE_ROWS)
+    return None if _exactly(probe, type_name, is_key, notation) is None else _exactly(text, type_name, is_key, notation)
+
+
 def _exactly(text: pa.Array, type_name: str, is_key: bool, notation: Notation) -> pa.Array | None:
     if type_name in TIME_TYPES:
         return _parsed(text, type_name, notation) if times.has_shape(text, type_name) else None
@@ -107,21 +114,10 @@ def _exactly(text: pa.Array, type_name: str, is_key: bool, notation: Notation) -
         # pandas writes 12.0 in just those files where the column has a missing value.
         has_points = is_key and pc.ends_with(plain, ".0").true_count
         return plain_integers(pc.replace_substring_regex(plain, r"\.0$", "") if has_points else plain)
-    pointless = plain.filter(pc.invert(pc.match_substring(plain, ".")))
-    if _has_leading_zero(plain) or pc.match_substring_regex(pointless, _FLOAT_WITHOUT_POINT).false_count:
+    pointless = without_point(plain)
+    if pointless is None or pc.match_substring_regex(pointless, _FLOAT_WITHOUT_POINT).false_count:
         return None
     return _parsed(plain, type_name, Notation())
-
-
-def _has_leading_zero(text: pa.Array) -> bool:
-    """As 007 and -01.5 have, and 0.5 has not."""
-    strings = from_arrow(text).values
-    assert isinstance(strings, Strings)
-    starts, ends = strings.offsets[:-1], strings.offsets[1:]
-    first = strings.data.take(starts, mode="clip")
-    starts = starts + ((first == ord("-")) | (first == ord("+")))
-    zeros = starts[(strings.data.take(starts, mode="clip") == ord("0")) & (starts + 1 < ends)]
-    return bool((strings.data.take(zeros + 1) - ord("0") < 10).any())
 
 
 def _in_plain_notation(text: pa.Array, notation: Notation) -> pa.Array | None:

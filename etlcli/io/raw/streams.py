@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from etlcli.backends.column import Array
 from etlcli.errors import EtlError
@@ -19,8 +20,8 @@ type Bytes = Any
 
 MAX_LINE_BYTES = 4_000_000
 
-_ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-COMPRESSED = (*_ARROW_CODECS, ".xz", ".zip")
+_ARROW_CODECS = {".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+COMPRESSED = (*_ARROW_CODECS, ".gz", ".xz", ".zip")
 
 
 class Source(NamedTuple):
@@ -42,6 +43,8 @@ class Source(NamedTuple):
                 stream: Any = stack.enter_context(files.open_stream(self.path, self.size))
                 if suffix == ".zip":
                     stream = stack.enter_context(self._only_member(zipfile.ZipFile(stream)))
+                elif suffix == ".gz":  # One thread unpacks a file, and this is 2.5 times as fast as Arrow's zlib.
+                    stream = stack.enter_context(igzip.open(stream))
                 elif suffix == ".xz":
                     stream = stack.enter_context(lzma.open(stream))
                 elif suffix in _ARROW_CODECS:
@@ -55,7 +58,7 @@ class Source(NamedTuple):
                 yield stream
         except UnicodeError as error:
             raise EtlError(f"{self.origin}: is not {self.encoding} text ({error}); set input.encoding") from None
-        except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:  # type: ignore[misc]
             if getattr(error, "errno", None):  # The disk's fault, and not the file's.
                 raise
             raise EtlError(f"{self.origin}: cannot be read: {error}") from None
