@@ -16,7 +16,7 @@ from test_format_1 import FOLDER
 
 from etlcli import Workflow
 from etlcli.backends import keys, load_backend
-from etlcli.stats import counts
+from etlcli.stats import merging
 
 MARK = "INJECTED"
 NAMES = ["../../escaped", "/tmp/escaped", f'"}}\n{MARK} = 1 #', f"'''\n{MARK}\n</script><b>{{0}}%s\\", f"$({MARK})\r\n"]
@@ -121,8 +121,8 @@ def test_keys_chosen_to_share_a_shard_are_spread(one_job, monkeypatch, kind):
     values = colliding_strings(3000) if kind == "strings" else [integer_with_hash(i << 50) for i in range(3000)]
     assert len({oracle.xxh64(x) % 2**50 for x in values}) == 1
     data = {"x": pa.array(values, pa.binary() if kind == "strings" else pa.uint64()), "n": np.ones(len(values))}
-    halvings, of_hash = [], counts._of_hash
-    monkeypatch.setattr(counts, "_of_hash", lambda *given: halvings.append(given[-1]) or of_hash(*given))
+    halvings, of_hash = [], merging._of_hash
+    monkeypatch.setattr(merging, "_of_hash", lambda *given: halvings.append(given[-1]) or of_hash(*given))
     with memory_for(400):
         assert one_job.run(one_node("Categorify", "[x]"), data)["x"] == oracle.categorify(
             values, oracle.vocabulary(values)

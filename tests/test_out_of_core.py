@@ -17,7 +17,7 @@ from etlcli.engine import fit, resident
 from etlcli.engine.budget import Budget
 from etlcli.expr.functions import aggregates
 from etlcli.expr.nodes import Input, Lookup
-from etlcli.stats import counts
+from etlcli.stats import counter, merging
 from etlcli.store import spill
 from etlcli.store.workspace import Workspace
 from etlcli.workflow.fitted import load_fitted
@@ -32,7 +32,7 @@ SPELLINGS = {
 
 @pytest.fixture
 def spilled_rows(monkeypatch):
-    monkeypatch.setattr(counts, "_WORTH_SHARDING", 1500)
+    monkeypatch.setattr(counter, "_WORTH_SHARDING", 1500)
     rows, add = [], spill.SpillWriter.add_grouped
     monkeypatch.setattr(
         spill.SpillWriter,
@@ -73,8 +73,9 @@ def test_ids_and_stored_tables_equal_the_oracles(tmp_path, device, spilled_rows,
 
 
 def test_all_distinct_keys_in_shards_that_are_still_too_large(one_job, monkeypatch):
-    monkeypatch.setattr(counts, "_SHARDS", range(2))
-    monkeypatch.setattr(counts, "_WORTH_SHARDING", 500)
+    for module in (counter, merging):
+        monkeypatch.setattr(module, "SHARDS", range(2))
+    monkeypatch.setattr(counter, "_WORTH_SHARDING", 500)
     keys = np.random.default_rng(0).permutation(20_000)
     with memory_for(keys=1000):
         out = one_job.run(one_node("Categorify"), keys)

@@ -41,6 +41,9 @@ def to_arrow(column: Column, dtype: pa.DataType) -> pa.Array:
         return pa.Array.from_buffers(dtype, len(offsets) - 1, buffers, children=[elements])
     if pa.types.is_null(dtype):
         return pa.nulls(len(values))
+    if isinstance(values, Coded):
+        entries = to_arrow(Column(values.dictionary), dtype.value_type)
+        return pa.DictionaryArray.from_arrays(from_numpy(values.codes, column.valid), entries, safe=False)
     if isinstance(values, Strings):
         if dtypes.is_text(dtype) and values.offsets[-1] >= 2**31:
             raise EtlError("a batch holds over 2 GiB of text in one column; lower --batch-rows")

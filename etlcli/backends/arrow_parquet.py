@@ -1,5 +1,6 @@
 """Parquet through Arrow: all of it on the CPU, and on the GPU the types that cuDF would change."""
 
+import base64
 import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from etlcli import dtypes
 from etlcli.backends import structs
 from etlcli.backends.arrow import drained, from_arrow
-from etlcli.backends.files import DELTA_ENCODED, PLAIN_COMPRESSED, ArrowPart, Encoding, ParquetFile, Piece
+from etlcli.backends.files import CODED, DELTA_ENCODED, PLAIN_COMPRESSED, ArrowPart, Encoding, ParquetFile, Piece
 from etlcli.errors import BadColumn, EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
@@ -231,19 +232,28 @@ def as_type(array: pa.Array, field: pa.Field, origin: str) -> pa.Array:
         raise BadColumn(f'{origin}: column "{field.name}" cannot be read as {wanted}: {error}', field.name) from None
 
 
+def as_written(schema: pa.Schema) -> pa.Schema:
+    """Of the batches that `write` takes."""
+
+    def coded(dtype: pa.DataType) -> pa.DataType:
+        return dtypes.with_element(dtype, pa.dictionary(pa.int32(), dtypes.element(dtype)))
+
+    return pa.schema((x.with_type(coded(x.type)) if x.metadata == CODED else x).remove_metadata() for x in schema)
+
+
 def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encoding: Encoding) -> None:
     """Write each batch as a row group."""
     delta = [_leaf_path(field) for field in schema if field.metadata == DELTA_ENCODED]
-    general = [field for field in schema if not field.metadata]
+    general = [field for field in schema if not field.metadata or field.metadata == CODED]
     # Dictionary pages of numbers barely compress, and a codec would cost a fifth of their time.
     compressed = [_leaf_path(field) for field in general if not pa.types.is_floating(field.type)]
     compressed += [_leaf_path(field) for field in schema if field.metadata == PLAIN_COMPRESSED]
-    bare = pa.schema(field.remove_metadata() for field in schema)
+    bare, given = pa.schema(field.remove_metadata() for field in schema), as_written(schema)
     with (
         pa.OSFile(path, "wb") as sink,
         pq.ParquetWriter(
             sink,
-            bare,
+            given,
             use_dictionary=[_leaf_path(field) for field in general],
             column_encoding=dict.fromkeys(delta, "DELTA_BINARY_PACKED"),
             compression=encoding.codec or dict.fromkeys(compressed, "snappy"),
@@ -252,8 +262,10 @@ def write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], encod
             max_rows_per_page=1 << 17,
         ) as writer,
     ):
+        if given != bare:  # Readers would otherwise give categories in place of strings.
+            writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(bare.serialize())})
         for batch in batches:
-            writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=bare), len(batch))
+            writer.write_batch(batch, len(batch))
 
 
 def _leaf_path(field: pa.Field) -> str:

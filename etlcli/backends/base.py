@@ -36,6 +36,8 @@ class Backend(ABC):
     kernels: Kernels
     encodes_cheaply = False
     """Whether writing a file's bytes takes longer than building dictionaries for them."""
+    has_codes = False
+    """Whether its text may be `Coded`."""
 
     @abstractmethod
     def capacity(self, memory_limit: int | None) -> Capacity:
@@ -99,7 +101,8 @@ class Backend(ABC):
 
     def write(self, path: str, schema: pa.Schema, batches: Iterable[Batch], encoding: Encoding) -> None:
         """Any column may be an Arrow array."""
-        arrow_parquet.write(path, schema, (self.to_record_batch(batch, schema) for batch in batches), encoding)
+        given = arrow_parquet.as_written(schema)
+        arrow_parquet.write(path, schema, (self.to_record_batch(batch, given) for batch in batches), encoding)
 
     def to_frame(self, batch: Batch, schema: pa.Schema) -> Any:
         """As a user's function takes it: pandas here, and cuDF on a GPU."""

@@ -20,7 +20,7 @@ class Strings:
 
 @dataclass(frozen=True, slots=True)
 class Coded:
-    """String i is `dictionary[codes[i]]`, or missing at -1. Only counting, lookups and hashing take this form."""
+    """String i is `dictionary[codes[i]]`, or missing at -1. Only code that asks for this form is given it."""
 
     codes: Array  # int32
     dictionary: Strings

@@ -1,6 +1,7 @@
 """Array code over whole columns, with their missing values and lists."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from operator import and_
@@ -72,7 +73,7 @@ def lists_of(
 
 
 def take(backend: Backend, column: Column, rows: Array, present: Array | None = None) -> Column:
-    """Where `present` is false the result is missing, whatever the row."""
+    """Where `present` is false the result is missing, whatever the row. Codes stay, unless entries outnumber them."""
     if not isinstance(column, Column):
         return column.take(from_numpy(backend.to_host(rows), None if present is None else backend.to_host(present)))
     if present is not None:
@@ -80,10 +81,21 @@ def take(backend: Backend, column: Column, rows: Array, present: Array | None = 
             return missing_like(backend, column, len(rows))
         rows = rows * present
     valid = all_of(None if (mask := row_mask(column)) is None else mask.take(rows), present)
+    if column.lists is None and isinstance(coded := column.values, Coded):
+        codes = backend.gather(coded.codes, rows)
+        taken = Column(Coded(codes if present is None else backend.fill(codes, present, -1), coded.dictionary), valid)
+        return taken if len(coded.dictionary) <= len(rows) else decoded(backend, taken)
     if column.lists is None:
         return Column(keys.take(backend, column.values, rows), valid)
     starts = column.lists.offsets[:-1].take(rows)
     return lists_of(backend, column, starts, column.lists.offsets[1:].take(rows) - starts, valid)
+
+
+def decoded(backend: Backend, column: Column) -> Column:
+    """With any codes replaced by their strings."""
+    if not (isinstance(column, Column) and isinstance(coded := column.values, Coded)):
+        return column
+    return replace(take(backend, Column(coded.dictionary), coded.codes, column.valid), lists=column.lists)
 
 
 def between(column: Column, start: int, end: int) -> Column:
@@ -119,7 +131,12 @@ def concatenate(backend: Backend, parts: Sequence[Column]) -> Column:
         offsets = offsets_for(backend, xp.concatenate([xp.diff(shape.offsets) for shape in shapes]))
         lists = Lists(offsets, joined([shape.valid for shape in shapes], map(row_count, parts)))
     valid = joined([part.valid for part in parts], (len(part.values) for part in parts))
-    return Column(keys.concatenate(backend, [part.values for part in parts]), valid, lists)
+    if len(coded := [part.values for part in parts if isinstance(part.values, Coded)]) < len(parts):
+        return Column(keys.concatenate(backend, [decoded(backend, part).values for part in parts]), valid, lists)
+    firsts = accumulate((len(x.dictionary) for x in coded), initial=0)
+    codes = xp.concatenate([x.codes + np.int32(first) for x, first in zip(coded, firsts, strict=False)])
+    dictionary = keys.concatenate(backend, [x.dictionary for x in coded])
+    return Column(Coded(codes if valid is None else backend.fill(codes, valid, -1), dictionary), valid, lists)
 
 
 def permuted(backend: Backend, parts: Sequence[Column], order: Array) -> Column:

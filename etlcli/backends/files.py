@@ -22,6 +22,10 @@ PLAIN_COMPRESSED = {b"encoding": b"plain", b"codec": b"snappy"}
 """The same, for numbers with many bytes of zero."""
 
 
+CODED = {b"encoding": b"codes"}
+"""Field metadata for text that mostly comes as `Coded`, which saves Arrow's writer from looking up each value."""
+
+
 class Encoding(NamedTuple):
     codec: str | None = None  # by default, only the columns that gain from one are compressed
     row_group_rows: int | None = None  # if set, the rows of every batch but the last, each of which is a row group

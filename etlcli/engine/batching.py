@@ -11,7 +11,7 @@ from etlcli.engine.sampling import Sampler
 from etlcli.expr.analysis import codable, copies_in, input_names, lineage, rows_of
 from etlcli.expr.evaluate import uses_of
 from etlcli.expr.fusion import fusions_in
-from etlcli.expr.nodes import Across, Apply, Expr, Grouping, Hash, Lookup, Probe, walk
+from etlcli.expr.nodes import Across, Apply, Expr, Grouping, Lookup, Probe, walk
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Readers:
     def known(self) -> set[Expr]:
         return {*self.kept, *(node for _, nodes in self.stored for node in nodes)}
 
-    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = (), probed: Sequence[Expr] = ()) -> Reader:
-        """Roots that are only `counted` in hash tables, or `probed` for in them, may stay dictionary codes."""
-        engine, known, as_keys = self.engine, self.known, {*counted, *probed}
+    def of(self, roots: Sequence[Expr], counted: Sequence[Expr] = (), as_codes: Sequence[Expr] = ()) -> Reader:
+        """Roots that are only `counted` in hash tables, or otherwise wanted `as_codes`, may stay dictionary codes."""
+        engine, known = self.engine, self.known
         uses, columns = uses_of(roots, known), input_names(roots, known)
         stored = [(stored, nodes) for stored, nodes in self.stored if any(node in uses for node in nodes)]
         batch_rows = engine.batch_rows(input_names(roots), input_names(counted), growth(roots, known))
@@ -38,7 +38,7 @@ class Readers:
         of_groups, everything = are_of_groups(roots), max(engine.dataset.rows, 1)
         most_results, batch_rows = (batch_rows, everything) if of_groups else (sys.maxsize, batch_rows)
         cuts = cuts_at(marks_of(each for each, _ in stored), most_results, engine.workspace.batch_bytes)
-        coded = set() if cuts else codable((Hash(root) if root in as_keys else root for root in roots), known)
+        coded = set() if cuts else codable(roots, {*counted, *as_codes}, known)
         remembered = {name: self.remembered[name] for name in columns if name in self.remembered}
         columns = [name for name in columns if name not in remembered]
         to_remember = {x: self.to_remember.pop(x) for x in columns if x in self.to_remember and x not in coded}

@@ -48,7 +48,7 @@ class _Divider:
     def _first_blocks(self, partition: Partition, writer: SpillWriter) -> Iterator[Block]:
         backend, schema = self.reader.workspace.backend, self.sinks[0].schema
         for evaluation in self.reader.batches(partition):
-            first, *others = ([output_column(evaluation, feature) for feature in each] for each in self.outputs)
+            first, *others = ([output_column(evaluation, x, as_codes=True) for x in each] for each in self.outputs)
             self.advance(evaluation.batch.rows)
             del evaluation
             for shard, block in enumerate(others):
@@ -75,7 +75,7 @@ def write_divided(passes: Passes, outputs: Mapping[str, Sequence[Feature]]) -> d
     edges = journal.decided("division layout", lambda: read_edges(passes, roots, options, batch_rows, True))
     partitions = partitions_at(engine.dataset, edges)
     with passes.readers("write", roots, partitions) as readers, engine.stage("write") as stage:
-        divider = _Divider(readers.of(roots), features, sinks, stage.advance)
+        divider = _Divider(readers.of(roots, as_codes=roots), features, sinks, stage.advance)
         tasks = [
             stage.add_once(journal, ["write", number], partition.rows, partial(divider.write, number, partition))
             for number, partition in enumerate(partitions)

@@ -70,11 +70,12 @@ def fold(
         for key, request in requests.items():
             positions = {i: each.room_for(at, rows) for i, each in kept[key].items()}
             with profiling.spent_on(request.op):
-                accumulators[key].add(list(map(evaluation.column, request.inputs)), positions)
+                inputs = [evaluation.column(x, as_codes=request.statistic.keyed) for x in request.inputs]
+                accumulators[key].add(inputs, positions)
                 for i, each in kept[key].items():
                     each.keep(at, positions[i])
             profiling.held(request.op, accumulators[key].memory)
-        del evaluation  # before the next is read
+        del evaluation, inputs  # before the next is read
         for key in _too_large(accumulators, workspace.table_bytes):
             accumulators[key].spill()
             kept[key].clear()

@@ -154,7 +154,7 @@ class Passes:
             for depth, level in enumerate(levels):
                 if cold := [x for x in level if x not in readers.kept and sizes[x.table.file] < x.table.size]:
                     hot = [sizes[node.table.file] for node in cold]
-                    scan = partial(_ask, readers.of(asked := [x.key for x in cold], probed=asked), cold, hot)
+                    scan = partial(_ask, readers.of(asked := [x.key for x in cold], as_codes=asked), cold, hot)
                     colds = [cold_keys.Cold(node.table, size) for node, size in zip(cold, hot, strict=True)]
                     answers = cold_keys.resolve(engine, f"{name} {depth}", colds, scan, partitions)
                     readers.cold |= {node: Cold(hot[i], answers, i) for i, node in enumerate(cold)}
@@ -275,7 +275,7 @@ def _ask(
 ) -> None:
     for evaluation in reader.batches(partition):
         for number, (node, hot_size) in enumerate(zip(nodes, hot_sizes, strict=True)):
-            _, rows = not_hot(reader.workspace, node, key := evaluation.column(node.key), hot_size)
+            _, rows = not_hot(reader.workspace, node, key := evaluation.column(node.key, as_codes=True), hot_size)
             ask(number, keys.take(reader.workspace.backend, key.values, rows))
         advance(evaluation.batch.rows)
         del evaluation  # before the next is read

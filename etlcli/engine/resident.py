@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from etlcli.backends import keys
+from etlcli.backends import coded, columns, keys
 from etlcli.backends.column import Array, Column
 from etlcli.backends.key_index import KeyIndex
 from etlcli.expr.nodes import Lookup, Probe, Whole
@@ -59,12 +59,21 @@ class Resident:
 
     def whole(self, node: Whole) -> Column:
         def computed() -> Column:
-            return node.function(self.workspace.backend, self._column(node.table, node.column), *node.arguments)
+            backend = self.workspace.backend
+            return node.function(
+                backend, columns.decoded(backend, self._column(node.table, node.column)), *node.arguments
+            )
 
         return self._loaded(computed, node.table.file, node.column, node.function, node.arguments)
 
     def _column(self, table: KeyFile, name: str) -> Column:
-        return self._loaded(lambda: loaded_column(self.workspace, table, name), table.file, name)
+        def loaded() -> Column:
+            backend, column = self.workspace.backend, loaded_column(self.workspace, table, name)
+            is_small = _BYTES_PER_KEY * table.rows + 2 * table.bytes_of(name) <= self.workspace.batch_bytes
+            gains = backend.has_codes and is_small and column.is_text and column.lists is None
+            return coded.encoded(backend, column) if gains else column
+
+        return self._loaded(loaded, table.file, name)
 
     def _loaded[T](self, load: Callable[[], T], *name: object) -> T:
         slot = _LOADED.setdefault((self.workspace.spill, self.workspace.device, *name), _Slot())

@@ -14,7 +14,7 @@ import numpy as np
 
 from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Batch, Coded, Column
+from etlcli.backends.column import Array, Batch, Column
 from etlcli.engine.partitions import Partition, Reading
 from etlcli.expr.evaluate import nan_as_missing
 from etlcli.progress import Advance
@@ -108,10 +108,7 @@ def _taken(backend: Backend, column: Column, places: Array, first_row: int) -> _
     mask, lengths = columns.row_mask(column), Column(xp.empty(0, np.int64))
     missing = [] if mask is None else [len(mask) - xp.count_nonzero(mask)]
     if column.lists is None:
-        if isinstance(coded := column.values, Coded):
-            values = columns.take(backend, Column(coded.dictionary), codes := coded.codes.take(places), codes >= 0)
-            return _Taken(missing, values, lengths)
-        return _Taken(missing, columns.take(backend, column, places), lengths)
+        return _Taken(missing, columns.decoded(backend, columns.take(backend, column, places)), lengths)
     starts = column.lists.offsets.take(places)
     sizes = (column.lists.offsets.take(places + 1) - starts).astype(np.int64)
     elements = starts + (places + first_row) % xp.maximum(sizes, 1)

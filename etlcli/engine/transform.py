@@ -54,11 +54,11 @@ def _widen(lengths: dict[str, list[int]], name: str, more: list[int]) -> None:
     lengths[name] = [min(least, more[0]), max(most, more[1]), total + more[2]]
 
 
-def output_column(evaluation: Evaluation, feature: Feature) -> Column:
+def output_column(evaluation: Evaluation, feature: Feature, as_codes: bool = False) -> Column:
     field, expr = feature
     if isinstance(expr, Input):  # Untouched, so even a NaN stays a NaN.
         return evaluation.batch.columns[expr.name]
-    return evaluation.column(expr, field.storage)
+    return evaluation.column(expr, field.storage, as_codes)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class _Transformer:
     outputs: Sequence[Feature]
     shape: _Shape
     advance: Advance
+    as_codes: bool
 
     def write(self, sink: Sink | MatrixSink, parts: list[Part], partition: Partition) -> Written:
         with profiling.spent_on(profiling.WRITE):
@@ -111,7 +112,8 @@ class _Transformer:
 
     def _blocks(self, partition: Partition) -> Iterator[Block]:
         for evaluation in self.reader.batches(partition):
-            block, rows = [output_column(evaluation, feature) for feature in self.outputs], evaluation.batch.rows
+            block = [output_column(evaluation, feature, self.as_codes) for feature in self.outputs]
+            rows = evaluation.batch.rows
             del evaluation
             self.advance(rows)
             yield block
@@ -178,10 +180,11 @@ def _written(
     else:
         assert isinstance(kind, StreamedFormat)
         sink, shared = Sink(engine.workspace, engine.draft.folder, shape.schema, options, kind, shape.batch_rows), {}
+    as_codes = isinstance(sink, Sink) and sink.takes_codes and layout.first_rows is None
     with ExitStack() as stack:
-        reader = stack.enter_context(passes.readers(name, roots, partitions)).of(roots)
+        reader = stack.enter_context(passes.readers(name, roots, partitions)).of(roots, (), roots * as_codes)
         with engine.stage(name) as stage:
-            transformer = _Transformer(reader, outputs, shape, stage.advance)
+            transformer = _Transformer(reader, outputs, shape, stage.advance, as_codes)
             if layout.first_rows is None:
                 journal = engine.draft.journal
                 work = [(parts[0].number, partial(transformer.write, sink, parts)) for parts in tasks]

@@ -14,6 +14,7 @@ from etlcli.expr.nodes import (
     Grouping,
     Hash,
     Input,
+    IsMissing,
     Lookup,
     Picked,
     Probe,
@@ -37,6 +38,10 @@ def takes_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
     """Marks a function of one text column and constants, which can as well be run on each distinct value once."""
     function.takes_codes = True  # type: ignore[attr-defined]
     return function
+
+
+def is_of_each_value(node: Apply) -> bool:
+    return hasattr(node.function, "takes_codes") and len(node.operands) == 1
 
 
 class Finder[Node: Expr]:
@@ -134,18 +139,19 @@ def key_names(keys: Iterable[Expr], roots: Iterable[Expr], table: str) -> set[st
     return {node.name for node in walk_by(keys, same_values) if isinstance(node, Input) and node.table == table}
 
 
-def codable(roots: Iterable[Expr], known: Container[Expr] = ()) -> set[str]:
-    """The inputs that may be read as dictionary codes, since nothing needs each row's bytes."""
+def codable(roots: Iterable[Expr], taking_codes: Container[Expr], known: Container[Expr] = ()) -> set[str]:
+    """The inputs that are best read as dictionary codes, since nothing needs each row's bytes as they are."""
 
     def accepts(node: Expr) -> bool:
         if isinstance(node, Apply):
-            return hasattr(node.function, "takes_codes") and len(node.operands) == 1
-        return isinstance(node, Hash | Lookup)
+            return is_of_each_value(node)
+        return isinstance(node, Hash | Lookup | Take | Coalesce | IsMissing)
 
-    roots = list(roots)
-    nodes = list(walk(roots, known))
-    others = [*roots, *(x for node in nodes if not accepts(node) for x in node.operands)]
-    return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in others if isinstance(x, Input)}
+    nodes = list(walk(roots := list(roots), known))
+    others = [x for x in roots if x not in taking_codes]
+    others += [x for node in nodes if not accepts(node) for x in node.operands]
+    plain = walk_by(others, lambda x: [x.operand] if isinstance(x, Take | Coalesce) else [], known)
+    return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in plain if isinstance(x, Input)}
 
 
 def lookups_by_level(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[list[Lookup]]:

@@ -3,17 +3,18 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from etlcli.backends import columns, keys, sorting
+from etlcli.backends import coded, columns, keys, sorting
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Batch, Coded, Column, Lists, Strings
 from etlcli.backends.segments import Segments
-from etlcli.errors import BadValue, RowError
-from etlcli.expr.analysis import rows_of
+from etlcli.errors import BadValue, EtlError, RowError
+from etlcli.expr.analysis import is_of_each_value, rows_of
 from etlcli.expr.nodes import (
     SHALLOW,
     Across,
@@ -79,13 +80,13 @@ class Evaluation:
         self._segments: dict[Grouping, Segments] = {}
 
     @np.errstate(all="ignore")  # Values under a null are arbitrary, and `Check` guards the others.
-    def column(self, node: Expr, stored: np.dtype | None = None) -> Column:
-        """`stored` is the type to narrow any numbers to."""
+    def column(self, node: Expr, stored: np.dtype | None = None, as_codes: bool = False) -> Column:
+        """`stored` is the type to narrow any numbers to. With `as_codes`, text may come as `Coded`."""
         if node.height > SHALLOW:
             for below in high_under(node, self._needs):
                 if not self._has(below):
                     self._results[below] = self._compute(below)
-        x = self._column(node)
+        x = self._column(node, as_codes)
         if stored is None or not isinstance(x, Column) or x.is_text or x.array.dtype == stored:
             return x
         return Column(x.array.astype(stored), x.valid, x.lists)
@@ -109,10 +110,12 @@ class Evaluation:
             return ()
         return [x for x in node.operands if not isinstance(x, Rows)]
 
-    def _column(self, node: Expr) -> Column:
+    def _column(self, node: Expr, as_codes: bool = False) -> Column:
         if node in self._known:
             return self._known[node]
         result = self._results.pop(node) if node in self._results else self._compute(node)
+        if not as_codes and isinstance(getattr(result, "values", None), Coded):
+            result = columns.decoded(self.backend, result)
         self._uses[node] = left = self._uses.get(node, 1) - 1
         if left > 0 or isinstance(node, Lookup):  # Ids that were spilled can be read only once.
             self._results[node] = result
@@ -129,26 +132,26 @@ class Evaluation:
                 x = self._column(node.operand)
                 return Column(x.array.astype(node.dtype, copy=False), x.valid, x.lists)
             case Coalesce():
-                x = self._column(node.operand)
+                x = self._column(node.operand, True)
                 return complete(x.values if x.valid is None else self._filled(x, node.filler), x)
             case IsMissing(operand):
-                x = self._column(operand)
+                x = self._column(operand, True)
                 return complete(self._xp.zeros(len(x.values), bool) if x.valid is None else ~x.valid, x)
             case Check():
                 self._check(node)
                 return self._column(node.operand)
             case Hash(key):
-                x = self._column(key)
+                x = self._column(key, True)
                 return Column(keys.xxh64(backend, x.values), x.valid, x.lists)
             case Lookup():
-                x = self._column(node.key)
+                x = self._column(node.key, True)
                 return complete(self._tables.ids(node, x), x)
             case Constant(str() | bytes() as value, _, rows):
                 return Column(keys.take(backend, columns.text(backend, value), self._xp.zeros(self.count(rows), int)))
             case Constant(value, dtype, rows):
                 return Column(self._xp.full(self.count(rows), value, dtype))
             case Take(operand, rows):
-                x, indices = self._column(operand), self._picked(rows)
+                x, indices = self._column(operand, True), self._picked(rows)
                 return x if indices is None else columns.take(backend, x, indices)
             case Rows():
                 return Column(self._numbers(node))
@@ -184,11 +187,13 @@ class Evaluation:
         return [self._column(item) if isinstance(item, Expr) else item for item in arguments]
 
     def _applied(self, node: Apply) -> Column:
-        arguments = self._evaluated(node.arguments)
-        if isinstance(arguments[0], Column) and isinstance(coded := arguments[0].values, Coded):
-            distinct = node.function(self.backend, Column(coded.dictionary), *arguments[1:])
-            return columns.take(self.backend, distinct, coded.codes, arguments[0].valid)
-        return self._run(node.function, [self.backend], arguments, node)
+        if not is_of_each_value(node):
+            return self._run(node.function, [self.backend], node.arguments, node)
+        backend, x, rest = self.backend, self._column(node.arguments[0], True), node.arguments[1:]
+        if isinstance(x.values, Coded) and x.lists is None:
+            with suppress(EtlError):  # The fault may be in an entry that no row has.
+                return coded.mapped(backend, lambda entries: node.function(backend, entries, *rest), x.values, x)
+        return self._run(node.function, [backend, columns.decoded(backend, x)], rest, node)
 
     def _run(self, function: Callable[..., Column], leading: list[Any], rest: Sequence[Any], located: Expr) -> Column:
         arguments = self._evaluated(rest)
@@ -227,10 +232,12 @@ class Evaluation:
         numbers = self._column(rows.parent).array
         return numbers if indices is None else numbers.take(indices)
 
-    def _filled(self, x: Column, filler: Number | str) -> Array | Strings:
+    def _filled(self, x: Column, filler: Number | str) -> Array | Strings | Coded:
         backend, values, valid = self.backend, x.values, x.valid
         if not isinstance(filler, str):
             return backend.fill(values, valid, filler)
+        if isinstance(values, Coded):
+            return coded.filled(backend, values, filler)
         text = columns.text(backend, filler)
         # A column of nothing but nulls has no type, and so no strings.
         choices = keys.concatenate(backend, [text, values]) if isinstance(values, Strings) else text
@@ -265,6 +272,6 @@ def nan_as_missing(backend: Backend, x: Column) -> Column:
     return replace(x, valid=columns.all_of(x.valid, ~nan)) if nan.any() else x
 
 
-def complete(values: Array | Strings, like: Column) -> Column:
+def complete(values: Array | Strings | Coded, like: Column) -> Column:
     """Values in the shape of another column, with nothing missing."""
     return Column(values, None, like.lists and Lists(like.lists.offsets))

@@ -95,10 +95,10 @@ class FusedEvaluation(Evaluation):
         super().__init__(*arguments)
         self._fusions, self._stored = fusions, dict[Expr, np.dtype | None]()
 
-    def column(self, node: Expr, stored: np.dtype | None = None) -> Column:
+    def column(self, node: Expr, stored: np.dtype | None = None, as_codes: bool = False) -> Column:
         if self._uses.get(node) == 1:  # Nothing else wants it in full precision.
             self._stored[node] = stored
-        return super().column(node, stored)
+        return super().column(node, stored, as_codes)
 
     def _needs(self, node: Expr) -> Sequence[Expr]:
         fusion = self._fusions.get(node)

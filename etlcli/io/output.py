@@ -96,6 +96,14 @@ class Sink:
     _encoded: dict[pa.Schema, pa.Schema] = field(default_factory=dict)
     _started: list[str] = field(default_factory=list)  # the files, in this process
 
+    @property
+    def takes_codes(self) -> bool:
+        return self.kind.takes_codes and not self._cuts_batches
+
+    @property
+    def _cuts_batches(self) -> bool:
+        return bool(self.options.row_group_rows or self.options.partition_by)
+
     def write(self, parts: Sequence[Part], batches: Iterator[Batch]) -> dict[str, int]:
         """Deal the rows out to consecutive parts. Returns the rows of each file."""
         if parts[0].rows is None:
@@ -104,7 +112,7 @@ class Sink:
             batches = _after(first, batches)
             del first
         names = [part_name(part.number, self.kind.suffix_for(self.options.codec)) for part in parts]
-        if len(parts) == 1 and not (self.options.row_group_rows or self.options.partition_by):
+        if len(parts) == 1 and not self._cuts_batches:
             return self._write_file(names[0], self.schema, batches)  # never leaving the device
         rows = RowStream(self.workspace.backend.to_record_batch(batch, self.schema) for batch in batches)
         written: dict[str, int] = {}

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from etlcli.backends import arrow_parquet, host
-from etlcli.backends.arrow import to_arrow
+from etlcli import dtypes
+from etlcli.backends import arrow_parquet, coded, columns, host
+from etlcli.backends.arrow import from_arrow, to_arrow
 from etlcli.backends.base import Backend, Capacity
 from etlcli.backends.column import Array, Batch, Column, Strings
 from etlcli.backends.cpu import formulas, kernels
@@ -18,6 +19,7 @@ class CpuBackend(Backend):
     name = "cpu"
     xp = np
     kernels = kernels
+    has_codes = True
 
     def capacity(self, memory_limit: int | None) -> Capacity:
         # Threads take turns at Python's share of the work, which comes with each batch. So many need larger ones.
@@ -29,6 +31,11 @@ class CpuBackend(Backend):
     ) -> Iterator[Batch]:
         batches = arrow_parquet.read(pieces, arrow_parquet.with_codes(schema, codable, pieces), batch_rows)
         return map(self.from_record_batch, batches)
+
+    def to_arrow(self, column: Column | pa.Array, dtype: pa.DataType) -> pa.Array:
+        if pa.types.is_dictionary(dtypes.element(dtype)):
+            return to_arrow(coded.encoded(self, column if isinstance(column, Column) else from_arrow(column)), dtype)
+        return to_arrow(columns.decoded(self, column), dtype) if isinstance(column, Column) else column
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -43,8 +50,8 @@ class CpuBackend(Backend):
     def rank_strings(self, strings: Strings, counts: Array) -> Array:
         import pyarrow.compute as pc
 
-        columns = {"count": to_arrow(Column(counts), pa.int64()), "key": to_arrow(Column(strings), pa.large_binary())}
-        order = pc.sort_indices(pa.record_batch(columns), [("count", "descending"), ("key", "ascending")])
+        both = {"count": to_arrow(Column(counts), pa.int64()), "key": to_arrow(Column(strings), pa.large_binary())}
+        order = pc.sort_indices(pa.record_batch(both), [("count", "descending"), ("key", "ascending")])
         return np.from_dlpack(order).view(np.int64)
 
     def computed(self, formula: Formula, given: Sequence[Column], stored: np.dtype | None) -> Column | None:

@@ -112,9 +112,11 @@ def _length(i: int, lengths: Array, offsets: Array, data: Array) -> None:
     lengths[i] = _characters(data, offsets[i], offsets[i + 1])
 
 
-def sliced(backend: Backend, x: Column, start: Column, end: Column) -> Column:
+@takes_codes
+def sliced(backend: Backend, x: Column, *ends: Column | int) -> Column:
     """As Python's `x[start:end]`."""
     offsets, data, _ = _bytes(backend, x)
+    start, end = (at if isinstance(at, Column) else Column(backend.xp.full(len(x.values), at, np.int64)) for at in ends)
     if (start.array < 0).any() or (end.array < 0).any():
         starts, lengths = python_slice(backend, length(backend, x).array, start.array, end.array)
     else:  # Counting from the front stops at the end by itself.

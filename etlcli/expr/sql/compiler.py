@@ -110,7 +110,8 @@ class _Compiler:
                 return self._call("regexp_matches", [node.this, node.expression])
             case exp.DPipe():
                 parts = [cast(self.value(part), TEXT, checks) for part in node.flatten()]
-                whole = operators.balanced(and_, [is_present(part.expr) for part in parts])
+                varying = [part for part in parts if part.literal is None] or parts[:1]
+                whole = operators.balanced(and_, [is_present(part.expr) for part in varying])
                 return Value(TEXT, apply(basic.keep_where, library.FUNCTIONS["concat"](checks, *parts).expr, whole))
             case exp.Case():
                 return self._case(node.this, arguments["ifs"], arguments.get("default"))

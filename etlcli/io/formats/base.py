@@ -53,6 +53,8 @@ class StreamedFormat(Format):
     """One task writes each file, from start to end."""
 
     suffix: ClassVar[str]
+    takes_codes: ClassVar[bool] = False
+    """Whether text may come as `Coded`."""
 
     def encoded(self, workspace: Workspace, schema: pa.Schema, first: Batch) -> pa.Schema:
         return schema

@@ -17,6 +17,7 @@ from etlcli.store.workspace import Workspace
 
 class Parquet(StreamedFormat):
     suffix = ".parquet"
+    takes_codes = True
     flags: ClassVar[tuple[str, ...]] = ("files", "partition_by", "row_group_rows")
     codecs: ClassVar[tuple[str, ...]] = ("none", "snappy", "zstd", "gzip", "lz4")
 

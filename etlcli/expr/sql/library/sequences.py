@@ -50,7 +50,7 @@ def _replace(checks: Checks, x: Text, old: str, new: str) -> Value:
     return by_arrow(x, "replace_substring", pattern=old, replacement=new) if old else x
 
 
-def _sliced(x: Value, start: Expr, end: Expr) -> Value:
+def _sliced(x: Value, start: Expr | int, end: Expr | int) -> Value:
     return Value(TEXT, apply(text.sliced, x.expr, start, end))
 
 
@@ -58,6 +58,8 @@ def _sliced(x: Value, start: Expr, end: Expr) -> Value:
 def _substring(checks: Checks, x: Text, start: Integer, count: Integer | None = None) -> Value:
     size = (count or integer(_END, x)).expr
     if start.range[0] > 0 and (count is None or count.range[0] >= 0):
+        if start.literal is not None and (length := count.literal if count else _END) is not None:
+            return _sliced(x, skipped := min(start.literal - 1, _END), skipped + min(length, _END))
         return _sliced(x, start.expr - 1, start.expr - 1 + size)
     first = call("where", call("less", start.expr, 0), start.expr + _length(checks, x).expr, start.expr - 1)
     ends = (call("maximum", call(pick, first, first + size), 0) for pick in ("minimum", "maximum"))
@@ -66,12 +68,14 @@ def _substring(checks: Checks, x: Text, start: Integer, count: Integer | None = 
 
 @named("left")
 def _left(checks: Checks, x: Text, count: Integer) -> Value:
-    return _sliced(x, integer(0, x).expr, count.expr)
+    return _sliced(x, 0, count.operand)
 
 
 @named("right")
 def _right(checks: Checks, x: Text, count: Integer) -> Value:
-    return _sliced(x, call("where", call("equal", count.expr, 0), _END, count.expr * -1), integer(_END, x).expr)
+    if count.literal is not None:
+        return _sliced(x, min(-count.literal or _END, _END), _END)
+    return _sliced(x, call("where", call("equal", count.expr, 0), _END, count.expr * -1), _END)
 
 
 @named("strpos", "instr")
@@ -172,7 +176,7 @@ def _element(checks: Checks, x: Value, index: Integer) -> Value:
 def _slice(checks: Checks, x: Value, first: int, last: int) -> Value:
     start, end = first - (first > 0), _END if last == -1 else last + (last < 0)
     if dtypes.is_text(x.type):
-        return _sliced(x, integer(start, x).expr, integer(end, x).expr)
+        return _sliced(x, start, end)
     return x if x.is_untyped else Value(x.type, apply(lists.sliced, need(x, "a list", checks).expr, start, end))
 
 

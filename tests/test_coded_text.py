@@ -1,0 +1,105 @@
+"""Text that repeats travels as dictionary codes, from files and side tables to the output. No result may show it."""
+
+import json
+import random
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import Job, Refused, one_node
+
+ROWS = 600
+EXPRESSIONS = [
+    "{col}",
+    "upper({col})",
+    "lower(trim({col})) = 'a|b'",
+    "substring(upper({col}), 2, 3)",
+    "right({col}, 2)",
+    "left({col}, -1) || '-' || {col}",
+    "regexp_extract({col}, '(b+)', 1)",
+    "string_split(lower({col}), '|')",
+    "try_cast({col} as bigint)",
+    "coalesce(lower({col}), 'none')",
+    "length({col}) + n",
+]
+FLAGS = [[], ["--batch-rows", 70], ["--files", 7, "--workers", 1], ["--row-group-rows", 100]]
+
+
+@pytest.fixture(scope="module")
+def tables():
+    """Stretches that are all missing, all distinct and of few values, so that files differ in how they are stored."""
+    rng, few = random.Random(0), [None, "", " A|b ", "a|B", "a|b", "Zürich|Éze", "12", "bbb"]
+    side = pa.table({"k": range(40), "joined": [rng.choice(few) for _ in range(40)]})
+    texts = rng.choices(few, k=ROWS) + [None] * ROWS + [f"b{i}|a" for i in range(ROWS)] + rng.choices(few[2:], k=ROWS)
+    numbers = range(len(texts))
+    return pa.table({"n": numbers, "k": [rng.randrange(45) for _ in numbers], "read": texts}), side
+
+
+def pipeline(job, tables, ops, where="n % 3 > 0"):
+    """The join and the filter come first, and leave entries in the dictionaries that no row has."""
+    rows, side = tables
+    nodes = {
+        "rows": {"ops": [{"JoinExternal": {"df_ext": "side", "on": "k"}}, {"Filter": {"where": where}}]},
+        "text": {"from": ["rows"], "columns": ["read", "joined"], "ops": ops},
+    }
+    workflow = json.dumps({"tables": {"side": {"path": str(job.file(side))}}, "nodes": nodes, "output": ["text"]})
+    return workflow, *(job.file(rows[at : at + ROWS], row_group_size=250) for at in range(0, len(rows), ROWS))
+
+
+def by_duckdb(tables, expression, where="n % 3 > 0"):
+    rows, side = tables  # noqa: RUF059 - DuckDB finds them by name.
+    columns = ", ".join(f"{expression.replace('{col}', name)} as {name}" for name in ("read", "joined"))
+    query = f"select {columns} from (from rows left join side using (k) where {where}) t order by t.n"
+    return duckdb.sql(query).to_arrow_table().to_pydict()
+
+
+@pytest.mark.parametrize("flags", FLAGS, ids=str)
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_results_are_those_of_duckdb(tmp_path, device, tables, expression, flags):
+    job = Job(tmp_path, device, flags)
+    out = job.run(*pipeline(job, tables, [{"Compute": {"expr": expression}}]))
+    assert out.data == by_duckdb(tables, expression)
+
+
+@pytest.mark.parametrize("reload", [False, True])
+@pytest.mark.parametrize("where", ["n >= 0", "n % 3 > 0", "n % 97 = 0"])
+@pytest.mark.parametrize("cleaned", ["lower({col})", "string_split(lower({col}), '|')"])
+def test_entries_that_become_equal_share_an_id(tmp_path, device, tables, cleaned, where, reload):
+    job = Job(tmp_path, device, reload=reload)
+    ops = [{"FillMissing": {"fill_val": "a|b"}}, {"Compute": {"expr": cleaned}}, "Categorify"]
+    out = job.run(*pipeline(job, tables, ops, where))
+    for name, values in by_duckdb(tables, cleaned.replace("{col}", "coalesce({col}, 'a|b')"), where).items():
+        flat = [x for value in values for x in (value if isinstance(value, list) else [value])]
+        ranked = sorted(set(flat), key=lambda x: (-flat.count(x), x.encode()))
+        ids = {x: i for i, x in enumerate(ranked, 3)}
+        assert out[name] == [[ids[x] for x in value] if isinstance(value, list) else ids[value] for value in values]
+
+
+@pytest.mark.parametrize("ops", [[], [{"SplitString": {"sep": "|"}}]], ids=str)
+def test_readers_get_plain_strings(one_job, tables, ops):
+    path = one_job.run(*pipeline(one_job, tables, ops)).files[0]
+    wanted = (pa.list_(pa.string()), pl.List(pl.String), "VARCHAR[]") if ops else (pa.string(), pl.String, "VARCHAR")
+    assert pq.read_schema(path).types == [wanted[0]] * 2
+    assert pl.read_parquet(path).dtypes == [wanted[1]] * 2
+    assert list(map(str, duckdb.read_parquet(str(path)).types)) == [wanted[2]] * 2
+
+
+def test_values_that_no_output_row_has_are_not_in_the_file(one_job):
+    rows = pa.table({"n": range(ROWS), "k": [1] * ROWS, "read": ["dropped secret", "kept", "kept"] * (ROWS // 3)})
+    side = pa.table({"k": [1, 2], "joined": ["matched", "unmatched secret"]})
+    [path] = one_job.run(*pipeline(one_job, (rows, side), []), flags=["--codec", "none"]).files
+    assert b"kept" in (content := path.read_bytes()) and b"matched" in content
+    assert b"secret" not in content
+
+
+def test_broken_text_matters_only_in_rows_that_are_kept(one_job):
+    texts = pa.array([b"\xff", "é".encode()] * ROWS).view(pa.string())
+    data, ops = (
+        {"n": range(2 * ROWS), "x": texts},
+        "Filter: {where: 'n % 2 = KEPT'}, Compute: {name: y, expr: upper(x)}",
+    )
+    assert one_job.run(one_node(ops.replace("KEPT", "1")), data)["y"] == ["É"] * ROWS
+    with pytest.raises(Refused, match="UTF8"):
+        one_job.run(one_node(ops.replace("KEPT", "0")), data)
