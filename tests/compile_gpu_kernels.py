@@ -28,6 +28,7 @@ def recorded(step, count, *arguments):
 
 # Row steps take the types that they are called with, so a workflow on the CPU shows which those are.
 on_cpu.each = recorded
+on_cpu.each_looking_up = lambda step, *arguments: recorded(step, len(arguments[1]), *arguments)
 table = pa.table(
     {"k": [1, 2], "s": ["a", "b"], "x": [0.5, 1], "t": pa.array([0, 1], pa.timestamp("s")), "l": [[1], [2]]}
 )

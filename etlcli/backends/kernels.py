@@ -27,6 +27,11 @@ class Kernels(Protocol):
     def each(self, step: Callable[..., None], count: int, /, *arguments: Any) -> None:
         """`step(i, *arguments)` for each i below `count`, in any order. `step` is marked `register_jitable`."""
 
+    def each_looking_up(
+        self, step: Callable[..., None], table: Array, positions: Array, width: int, /, *more: Any
+    ) -> None:
+        """`each` with these arguments, for a step that reads the `width` values of the table's row `positions[i]`."""
+
     def add_at(self, totals: Array, positions: Array, values: Array, valid: Array, /) -> None:
         """Add each value, int64 or float64 as `totals` is, to the total at its position. No values means ones."""
 

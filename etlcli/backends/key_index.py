@@ -63,18 +63,21 @@ class KeyIndex:
     def counts(self) -> Array:
         return self._counts[: self.size].copy()
 
+    def reserve(self, keys: int) -> None:
+        """Room for that many in all. Growing moves every key."""
+        self._reserve_slots(keys)
+        self._stored = self._stored._replace(words=self._grown(self._stored.words, keys, zeroed=False))
+        self._counts = self._grown(self._counts, keys, zeroed=False)
+
     def add(self, column: Column, weights: Array | None = None, out: Array | None = None) -> None:
         """Count each value once, or by its weight. `out` receives its position, or -1 where it is missing."""
         if isinstance(column.values, Coded):
             self._add_coded(column.values, out)
             return
         keys = self._to_keys(column.values)
-        most = self.size + len(keys.words)
-        if most > MAX_KEYS:
+        if (most := self.size + len(keys.words)) > MAX_KEYS:
             raise EtlError(f"a vocabulary holds at most {MAX_KEYS:,} distinct values; use HashBucket")
-        self._reserve_slots(most)
-        self._stored = self._stored._replace(words=self._grown(self._stored.words, most, zeroed=False))
-        self._counts = self._grown(self._counts, most, zeroed=False)
+        self.reserve(most)
         valid = self._all_valid if column.valid is None else column.valid
         weights = self._unweighted if weights is None else weights
         positions = self._backend.xp.empty(len(keys.words), np.int32) if out is None else out

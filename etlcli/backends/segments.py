@@ -1,7 +1,7 @@
 """Rows grouped by key, and reductions over the groups."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -123,9 +123,9 @@ def codes_of(backend: Backend, column: Column) -> tuple[Array, int]:
 
 def hash_rows(backend: Backend, by: Sequence[Column], salt: int) -> Array:
     """uint64 that are equal where the keys are."""
-    mixed = backend.xp.zeros(len(by[0].values), np.uint64)
-    for column in by:
+
+    def hashed(column: Column) -> Array:
         hashes = keys.salted_hash(backend, column.values, salt)
-        mixed *= np.uint64(0x9E3779B185EBCA87)
-        mixed += hashes if column.valid is None else hashes * column.valid
-    return mixed
+        return hashes if column.valid is None else hashes * column.valid
+
+    return reduce(lambda mixed, hashes: mixed * np.uint64(0x9E3779B185EBCA87) + hashes, map(hashed, by))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from etlcli.backends.column import Batch
-from etlcli.backends.files import Piece
+from etlcli.backends.files import Piece, windows
 from etlcli.errors import EtlError
 from etlcli.io.inputs import Dataset
 from etlcli.store.workspace import Workspace
@@ -38,8 +38,9 @@ class Reading:
         """Each with its first row in the dataset."""
         if self.schema:
             batches = workspace.read(partition.pieces, self.schema, self.batch_rows, self.codable)
-        else:
-            batches = (Batch(min(self.batch_rows, left), {}) for left in range(partition.rows, 0, -self.batch_rows))
+        else:  # Cut as reading would, so that columns kept from an earlier pass seldom have to be joined.
+            runs = windows(partition.pieces, self.batch_rows, most_pieces=partition.rows)
+            batches = (Batch(sum(piece.rows for piece in run), {}) for run in runs)
         at = partition.first_row
         for batch in batches:
             yield at, batch

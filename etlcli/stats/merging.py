@@ -61,7 +61,7 @@ class Merging(NamedTuple):
             (keys.take(backend, values, rows), backend.gather(counts, rows))
             for (values, counts), rows in zip((self._held(CountsRun(*run)) for run in runs), chosen, strict=True)
         )
-        counted = self._in_memory(parts, places)
+        counted = self._in_memory(parts, list(map(len, chosen)), places)
         return counted and Shard(counted, chosen, places)
 
     def merged(self, runs: Sequence[CountsRun], shards: Sequence[Shard | None] = ()) -> Whole | Parts:
@@ -73,7 +73,7 @@ class Merging(NamedTuple):
             return Whole(held[0])
         if not (reader := SpillReader(spilled)).size(SHARDS).rows:
             parts = chain(held, read_keys(self.workspace, reader, UNSHARDED))
-            if counted := self._in_memory(parts, None if spilled else places):
+            if counted := self._in_memory(parts, [len(counts) for _, counts in held], None if spilled else places):
                 return Whole(counted, places)
         return self._on_disk([part for part in held if len(part[1])], spilled)
 
@@ -95,9 +95,17 @@ class Merging(NamedTuple):
                 places[run][shard.chosen[run]] = shard.places[run] + np.int32(start)
         return Whole((keys.concatenate(backend, list(values)), backend.xp.concatenate(counts)), places)
 
-    def _in_memory(self, parts: Iterable[Counted], places: list[Array] | None = None) -> Counted | None:
-        """None if the distinct keys outgrow a task's memory. `places` gets where each part's keys are in it."""
+    def _in_memory(
+        self, parts: Iterable[Counted], sizes: Sequence[int] = (), places: list[Array] | None = None
+    ) -> Counted | None:
+        """None if the distinct keys outgrow a task's memory.
+
+        `sizes` are the parts', as far as they are known. `places` gets where each part's keys are in the result.
+        """
         workspace, index = self.workspace, KeyIndex(self.workspace.backend, self.dtype)
+        # The parts may all have the same keys, so this is at most twice what is needed.
+        if table_bytes_for(expected := sum(sorted(sizes)[-2:])) <= workspace.table_bytes:
+            index.reserve(expected)
         step = max(workspace.batch_bytes // 32, 1)
         for values, counts in parts:
             if places is not None:

@@ -39,15 +39,19 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 
 def each(step: Callable[..., None], count: int, *arguments: Any) -> None:
-    _loop_over(step)(count, arguments)
+    _loop_over(step, _loop)(count, arguments)
+
+
+def each_looking_up(step: Callable[..., None], *arguments: Any) -> None:
+    _loop_over(step, _loop_fetching_ahead)(arguments)
 
 
 @cache
-def _loop_over(step: Callable[..., None]) -> Any:
+def _loop_over(step: Callable[..., None], loop: Callable[..., None]) -> Any:
     # The step must be inlined, or each row would pass it every array. It goes among the loop's globals, since Numba
     # would key its cache by a closure's contents, and a compiled function differs in each process.
     inlined = njit(forceinline=True, error_model="numpy", _nrt=False)(step)
-    return _kernel(rows.named_for(step, FunctionType(_loop.__code__, globals() | {"_step": inlined})))
+    return _kernel(rows.named_for(step, FunctionType(loop.__code__, globals() | {"_step": inlined})))
 
 
 _step: Any = None
@@ -55,6 +59,15 @@ _step: Any = None
 
 def _loop(count: int, arguments: tuple[Any, ...]) -> None:
     for i in range(count):
+        _step(i, *arguments)
+
+
+def _loop_fetching_ahead(arguments: tuple[Any, ...]) -> None:
+    table, positions, width = arguments[:3]
+    for i in range(len(positions)):
+        first = int64(positions[min(i + _AHEAD, len(positions) - 1)]) * width
+        _prefetch(table, first)
+        _prefetch(table, first + width - 1)
         _step(i, *arguments)
 
 

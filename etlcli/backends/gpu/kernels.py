@@ -59,6 +59,10 @@ def each(step: Callable[..., None], count: int, *arguments: Any) -> None:
     kernel_over(step, signature_of(arguments)).launch(count, (count, arguments))
 
 
+def each_looking_up(step: Callable[..., None], table: Array, positions: Array, width: int, *more: Any) -> None:
+    each(step, len(positions), table, positions, width, *more)
+
+
 def signature_of(arguments: tuple[Any, ...]) -> str:
     def code(argument: Any) -> str:
         if getattr(argument, "ndim", 0):

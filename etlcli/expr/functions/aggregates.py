@@ -131,18 +131,18 @@ def smoothed_mean(
     """From `totals_by_fold`, without each row's own fold if that is given."""
     means = backend.xp.empty(len(position.array), np.float64)
     own = backend.xp.empty(0, np.int32) if fold is None else fold.array
-    backend.kernels.each(_smoothed, len(means), means, table[0].array, position.array, own, folds, prior, weight)
+    backend.kernels.each_looking_up(_smoothed, table[0].array, position.array, 2 * folds, means, own, prior, weight)
     return Column(means)
 
 
 @register_jitable
 def _smoothed(
-    i: int, means: Array, sums: Array, positions: Array, own: Array, folds: int, prior: float, weight: float
+    i: int, sums: Array, positions: Array, width: int, means: Array, own: Array, prior: float, weight: float
 ) -> None:
-    total, count = 0.0, 0.0
+    total, count, folds = 0.0, 0.0, width >> 1
     if positions[i] >= 0:
         # Subtracting the row's fold from the whole would leave a trace of its label in the rounding.
-        first, left_out = 2 * folds * positions[i], own[i] if len(own) else folds
+        first, left_out = width * positions[i], own[i] if len(own) else folds
         for other in range(folds - (left_out < folds)):
             at = first + other + (other >= left_out)
             total += sums[uint64(at)]
