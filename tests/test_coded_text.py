@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 
 import duckdb
 import polars as pl
@@ -103,3 +104,18 @@ def test_broken_text_matters_only_in_rows_that_are_kept(one_job):
     assert one_job.run(one_node(ops.replace("KEPT", "1")), data)["y"] == ["É"] * ROWS
     with pytest.raises(Refused, match="UTF8"):
         one_job.run(one_node(ops.replace("KEPT", "0")), data)
+
+
+@pytest.mark.parametrize("flags", FLAGS[:2], ids=str)
+@pytest.mark.parametrize("cleaned", ["{col}", "lower({col})"])
+def test_groups_are_those_of_the_values(tmp_path, device, tables, cleaned, flags):
+    job, clean = Job(tmp_path, device, flags), {"Compute": {"expr": cleaned}}
+    columns = by_duckdb(tables, cleaned)
+    pairs = list(zip(*columns.values(), strict=True))
+    group = {"Groupby": {"groupby_cols": ["read", "joined"], "aggs": {"read": "count"}}}
+    out = job.run(*pipeline(job, tables, [clean, group]))
+    wanted = Counter(pair for pair in pairs if None not in pair)
+    assert list(zip(*out.data.values(), strict=True)) == [(*pair, count) for pair, count in wanted.items()]
+
+    out = job.run(*pipeline(job, tables, [clean, "JoinGroupby"]))
+    assert out.data == {f"{name}_count": list(map(Counter(x).get, x)) for name, x in columns.items()}

@@ -100,6 +100,11 @@ def _skewed(names, first, rows):
     return table.set_column(0, table.column_names[0], pc.if_else(heavy, 7, table[0]))
 
 
+def _by_name(first, rows):
+    table, names = _events("shop price", first, rows), pa.array([f"shop number {i}" for i in range(300)])
+    return table.set_column(0, "item", names.take(table["shop"]))
+
+
 _KEYED = partial(_events, "item price")
 
 SHAPES = {
@@ -110,6 +115,7 @@ SHAPES = {
     "Uniform keys": Shape("Categorify", _uniform),
     "All keys distinct": Shape("Categorify", partial(_numbered, lambda rows: _mixed(rows).view(np.int64))),
     "Keys that differ in high bits": Shape("Categorify", partial(_users, lambda ranks: ranks << 42)),
+    "Groups of 300 names": Shape("Groupby, means", _by_name),
     "2 columns": Shape("Normalize, every column", partial(_floats, 2)),
     "2,000 columns of numbers": Shape("Normalize, every column", partial(_floats, WIDE_COLUMNS), 1 / 200),
     "2,000 columns of keys": Shape("Categorify, every column", _few_keys, 1 / 200),

@@ -40,6 +40,12 @@ def takes_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
     return function
 
 
+def leaves_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
+    """Marks a function that only moves its columns' values, or sees which are missing, so that text may be `Coded`."""
+    function.leaves_codes = True  # type: ignore[attr-defined]
+    return function
+
+
 def is_of_each_value(node: Apply) -> bool:
     return hasattr(node.function, "takes_codes") and len(node.operands) == 1
 
@@ -143,8 +149,13 @@ def codable(roots: Iterable[Expr], taking_codes: Container[Expr], known: Contain
     """The inputs that are best read as dictionary codes, since nothing needs each row's bytes as they are."""
 
     def accepts(node: Expr) -> bool:
-        if isinstance(node, Apply):
-            return is_of_each_value(node)
+        match node:
+            case Apply():
+                return is_of_each_value(node) or hasattr(node.function, "leaves_codes")
+            case Across():  # Rows that go to another task are spelt out.
+                return node.grouping.partial and hasattr(node.function, "leaves_codes")
+            case Grouping():
+                return node.partial
         return isinstance(node, Hash | Lookup | Take | Coalesce | IsMissing)
 
     nodes = list(walk(roots := list(roots), known))

@@ -183,9 +183,6 @@ class Evaluation:
             arguments[0] = arguments[0].astype(np.float64, copy=False)
         return Column(getattr(self._xp, node.function)(*arguments), valid, lists)
 
-    def _evaluated(self, arguments: Sequence[Any]) -> list[Any]:
-        return [self._column(item) if isinstance(item, Expr) else item for item in arguments]
-
     def _applied(self, node: Apply) -> Column:
         if not is_of_each_value(node):
             return self._run(node.function, [self.backend], node.arguments, node)
@@ -196,7 +193,8 @@ class Evaluation:
         return self._run(node.function, [backend, columns.decoded(backend, x)], rest, node)
 
     def _run(self, function: Callable[..., Column], leading: list[Any], rest: Sequence[Any], located: Expr) -> Column:
-        arguments = self._evaluated(rest)
+        as_codes = hasattr(function, "leaves_codes")
+        arguments = [self._column(item, as_codes) if isinstance(item, Expr) else item for item in rest]
         try:
             return function(*leading, *arguments)
         except BadValue as error:
@@ -213,7 +211,8 @@ class Evaluation:
 
     def _grouped(self, grouping: Grouping) -> Segments:
         if grouping not in self._segments:
-            backend, by, order = self.backend, [*map(self.column, grouping.by)], [*map(self.column, grouping.order)]
+            backend, by = self.backend, [self.column(x, as_codes=True) for x in grouping.by]
+            order = [*map(self.column, grouping.order)]
             words = [part for column in order for part in sorting.sort_words(backend, column, grouping.descending)]
             alone = None if grouping.alone is None else self.column(grouping.alone).array
             self._segments[grouping] = Segments.by(backend, by, words, alone if alone is None or alone.any() else None)

@@ -11,10 +11,11 @@ from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Lists
 from etlcli.backends.segments import Segments
 from etlcli.errors import BadValue
-from etlcli.expr.analysis import keeps_values
+from etlcli.expr.analysis import keeps_values, leaves_codes
 
 
 @keeps_values
+@leaves_codes
 def any_value(segments: Segments, x: Column) -> Column:
     """The first to appear, as for a key."""
     return columns.take(segments.backend, x, segments.first_rows)
@@ -40,6 +41,7 @@ def size(segments: Segments) -> Column:
     return Column(segments.sizes)
 
 
+@leaves_codes
 def count(segments: Segments, x: Column) -> Column:
     return Column(segments.counts(columns.row_mask(x)))
 

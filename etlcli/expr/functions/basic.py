@@ -14,9 +14,10 @@ from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Lists, Strings
 from etlcli.backends.key_index import KeyIndex
-from etlcli.expr.analysis import keeps_values, takes_codes
+from etlcli.expr.analysis import keeps_values, leaves_codes, takes_codes
 
 
+@leaves_codes
 def is_present(backend: Backend, x: Column) -> Column:
     """Of each row: a list with missing elements is present."""
     if not isinstance(x, Column):
