@@ -1,7 +1,8 @@
 import os
+from contextlib import ExitStack
 
 import pytest
-from helpers import Job, memory_for
+from helpers import Job, eager_for_codes, memory_for
 from hypothesis import HealthCheck, settings
 
 from etlcli.engine import engine
@@ -30,10 +31,14 @@ def cluster():
 def pytest_configure(config):
     if config.getoption("fused"):
         engine._WORTH_FUSING_VALUES = 0
+    if config.getoption("coded"):
+        (stack := ExitStack()).enter_context(eager_for_codes())
+        config.add_cleanup(stack.close)
 
 
 def pytest_addoption(parser):
     parser.addoption("--fused", action="store_true", help="Fuse arithmetic, as only large inputs otherwise do.")
+    parser.addoption("--coded", action="store_true", help="Keep text as codes, as only what repeats otherwise is.")
     parser.addoption("--seeds", default="40", help="The random cases to try: a count, or FIRST:END.")
     parser.addoption("--devices", default="cpu", help="cpu, gpu or cpu,gpu. A device that is named must work.")
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 
+from etlcli.backends import arrow_parquet, coded
 from etlcli.cli.commands import etl as command
 from etlcli.engine import engine
 from etlcli.stats import merging
@@ -50,6 +51,16 @@ def memory_for(keys, **budget):
 def merging_in_shards(wanted=True):
     """As otherwise only large vocabularies are."""
     return mock.patch.object(merging, "_WORTH_SHARING_KEYS", 0) if wanted else nullcontext()
+
+
+@contextmanager
+def eager_for_codes():
+    """Keep text as codes even where it repeats too little to gain."""
+    with (
+        mock.patch.object(coded, "_ROWS_PER_COMBINATION", 0.01),
+        mock.patch.object(arrow_parquet, "_has_small_dictionary", lambda chunk, rows: True),
+    ):
+        yield
 
 
 def etl_process(*arguments, **options):

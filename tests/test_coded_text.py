@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import Job, Refused, one_node
 
-ROWS = 600
+ROWS = 2400
 EXPRESSIONS = [
     "{col}",
     "upper({col})",
@@ -24,8 +24,13 @@ EXPRESSIONS = [
     "try_cast({col} as bigint)",
     "coalesce(lower({col}), 'none')",
     "length({col}) + n",
+    "case when {col} = 'a|b' then 'one' when n % 2 = 0 then upper({col}) when length({col}) > 2 then 'long' end",
+    "concat_ws('/', {col}, joined, 'end')",
+    "{col} < joined",
+    "nullif({col}, 'bbb')",
+    "list_slice(string_split({col}, '|'), 2, 3)",
 ]
-FLAGS = [[], ["--batch-rows", 70], ["--files", 7, "--workers", 1], ["--row-group-rows", 100]]
+FLAGS = [[], ["--batch-rows", 400], ["--files", 7, "--workers", 1], ["--row-group-rows", 100]]
 
 
 @pytest.fixture(scope="module")
@@ -38,15 +43,15 @@ def tables():
     return pa.table({"n": numbers, "k": [rng.randrange(45) for _ in numbers], "read": texts}), side
 
 
-def pipeline(job, tables, ops, where="n % 3 > 0"):
+def pipeline(job, tables, ops, where="n % 3 > 0", columns=None):
     """The join and the filter come first, and leave entries in the dictionaries that no row has."""
     rows, side = tables
     nodes = {
         "rows": {"ops": [{"JoinExternal": {"df_ext": "side", "on": "k"}}, {"Filter": {"where": where}}]},
-        "text": {"from": ["rows"], "columns": ["read", "joined"], "ops": ops},
+        "text": {"from": ["rows"], "columns": columns or ["read", "joined"], "ops": ops},
     }
     workflow = json.dumps({"tables": {"side": {"path": str(job.file(side))}}, "nodes": nodes, "output": ["text"]})
-    return workflow, *(job.file(rows[at : at + ROWS], row_group_size=250) for at in range(0, len(rows), ROWS))
+    return workflow, *(job.file(rows[at : at + ROWS], row_group_size=1500) for at in range(0, len(rows), ROWS))
 
 
 def by_duckdb(tables, expression, where="n % 3 > 0"):
@@ -73,7 +78,8 @@ def test_entries_that_become_equal_share_an_id(tmp_path, device, tables, cleaned
     out = job.run(*pipeline(job, tables, ops, where))
     for name, values in by_duckdb(tables, cleaned.replace("{col}", "coalesce({col}, 'a|b')"), where).items():
         flat = [x for value in values for x in (value if isinstance(value, list) else [value])]
-        ranked = sorted(set(flat), key=lambda x: (-flat.count(x), x.encode()))
+        counts = Counter(flat)
+        ranked = sorted(counts, key=lambda x: (-counts[x], x.encode()))
         ids = {x: i for i, x in enumerate(ranked, 3)}
         assert out[name] == [[ids[x] for x in value] if isinstance(value, list) else ids[value] for value in values]
 
@@ -119,3 +125,31 @@ def test_groups_are_those_of_the_values(tmp_path, device, tables, cleaned, flags
 
     out = job.run(*pipeline(job, tables, [clean, "JoinGroupby"]))
     assert out.data == {f"{name}_count": list(map(Counter(x).get, x)) for name, x in columns.items()}
+
+
+@pytest.mark.parametrize("flags", FLAGS[:2], ids=str)
+def test_pairs_are_counted_by_their_values(tmp_path, device, tables, flags):
+    job, ops = Job(tmp_path, device, flags), [{"Compute": {"expr": "lower({col})"}}, "JoinGroupby"]
+    pairs = list(zip(*by_duckdb(tables, "lower({col})").values(), strict=True))
+    out = job.run(*pipeline(job, tables, ops, columns=[["read", "joined"]]))
+    assert out["read_joined_count"] == list(map(Counter(pairs).get, pairs))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        pa.list_(pa.string()),
+        pa.large_list(pa.large_string()),
+        pa.list_(pa.string(), 2),
+        pa.list_(pa.dictionary(pa.int8(), pa.string())),
+    ],
+    ids=str,
+)
+def test_lists_of_text_from_any_writer(one_job, stored):
+    """Writers name the elements of a list differently."""
+    lists = [["b", None], ["a", "b"], ["b", "b"], *([] if pa.types.is_fixed_size_list(stored) else [None, []])] * 200
+    table = pa.table({"a.b": pa.array(lists, pa.list_(pa.string())).cast(stored)})
+    files = [one_job.file(table, use_compliant_nested_type=x, row_group_size=450) for x in (True, False)]
+    assert one_job.run(one_node(), *files)["a.b"] == lists * 2
+    ids = [[{None: 1, "b": 3, "a": 4}[x] for x in each or []] for each in lists]
+    assert one_job.run(one_node("Categorify"), *files)["a.b"] == ids * 2

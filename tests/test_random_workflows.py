@@ -9,7 +9,7 @@ from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
-from helpers import Job, Refused, close, memory_for, merging_in_shards
+from helpers import Job, Refused, close, eager_for_codes, memory_for, merging_in_shards
 from random_workflows import Unlearnable, case_of
 
 from etlcli import Workflow
@@ -45,11 +45,12 @@ def test_a_random_workflow(seed, device, tmp_path, request):
     keys = rng.choice([None, None, 3 + len(case.train) // 8, 100])
     # Each new formula takes a moment to compile, so few cases have their arithmetic fused.
     fusing = mock.patch.object(engine, "_WORTH_FUSING_VALUES", 0) if seed % 25 == 1 else nullcontext()
+    coding = eager_for_codes() if seed % 3 == 1 else nullcontext()
     job, workflow = Job(tmp_path, device, flags), json.dumps(case.workflow)
     pq.write_table(case.side, tmp_path / "side.parquet")
     files, way = in_files(job, rng, case.train), (flags, keys, workflow)
 
-    with memory_for(keys) if keys else nullcontext(), fusing, merging_in_shards(seed % 2):
+    with memory_for(keys) if keys else nullcontext(), fusing, coding, merging_in_shards(seed % 2):
         try:
             train, later = case.expected()
         except Unlearnable:

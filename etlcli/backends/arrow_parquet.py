@@ -1,6 +1,7 @@
 """Parquet through Arrow: all of it on the CPU, and on the GPU the types that cuDF would change."""
 
 import base64
+import math
 import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,6 @@ from etlcli.backends.files import CODED, DELTA_ENCODED, PLAIN_COMPRESSED, ArrowP
 from etlcli.errors import BadColumn, EtlError
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
-_SMALL_DICTIONARY_BYTES = 400_000
 _COLUMNS_MEASURED_AT_ONCE, _MEASURED_AT_ONCE_BYTES = 64, 64 << 20
 _BUFFER_BYTES = 1 << 16
 _WORTH_JOINING_ROWS = 1 << 16
@@ -49,6 +49,7 @@ def describe(path: str, origin: str) -> ParquetFile:
     """Read a file's footer."""
     with _opened(path, origin) as file:
         schema, footer = file.schema_arrow, file.metadata
+        lists = {path[0]: ".".join(path) for path in file.reader.column_paths if len(path) > 1}
     if len(set(schema.names)) < len(schema):
         repeated = next(name for name in schema.names if schema.names.count(name) > 1)
         raise EtlError(f'{origin}: two columns are named "{repeated}"')
@@ -57,7 +58,8 @@ def describe(path: str, origin: str) -> ParquetFile:
     chunks = map(footer.row_group(0).column, range(footer.num_columns)) if row_groups else ()
     has_gzip = any(chunk.compression == "GZIP" for chunk in chunks)
     types, nested = _columns_of(schema.remove_metadata())
-    return ParquetFile(path, os.path.getsize(path), types, layout, row_groups, origin, leaves=nested, has_gzip=has_gzip)
+    size = os.path.getsize(path)
+    return ParquetFile(path, size, types, layout, row_groups, origin, leaves=nested, lists=lists, has_gzip=has_gzip)
 
 
 @lru_cache(16)
@@ -127,21 +129,25 @@ def reading_cost(piece: Piece, schema: pa.Schema) -> ReadingCost:
     return ReadingCost(row_bytes, reader_bytes, encoded)
 
 
-def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece]) -> pa.Schema:
+def with_codes(schema: pa.Schema, candidates: Collection[str], pieces: Sequence[Piece], batch_rows: int) -> pa.Schema:
     """Ask for a dictionary type where the files hold a small one. Arrow reads a large one slower than plain strings."""
-    names = {name for name in candidates if schema.field(name).type == pa.string()}
-    names = {name for name in names if all(piece.file.stores(name, pa.string()) for piece in pieces)}
+    fields = (field for field in schema if field.name in candidates and dtypes.element(field.type) == pa.string())
+    names = {x.name: x.name for x in fields if all(piece.file.stores(x.name, x.type) for piece in pieces)}
     if not names or not pieces or not pieces[0].rows:
         return schema
     with _opened(pieces[0].file.path, pieces[0].file.origin) as file:
-        group = file.metadata.row_group(pieces[0].row_groups()[0])
-    small = {
-        chunk.path_in_schema
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.has_dictionary_page
-        and chunk.data_page_offset - chunk.dictionary_page_offset < min(group.num_rows // 2, _SMALL_DICTIONARY_BYTES)
-    }
-    return pa.schema(field.with_type(_CODED) if field.name in names & small else field for field in schema)
+        chunks = list(_chunks(file, pieces[0].row_groups()[0], names))
+    small = {name for name, chunk in chunks if _has_small_dictionary(chunk, batch_rows)}
+    return pa.schema(x.with_type(dtypes.with_element(x.type, _CODED)) if x.name in small else x for x in schema)
+
+
+def _has_small_dictionary(chunk: pq.ColumnChunkMetaData, batch_rows: int) -> bool:
+    """Beside a batch, which gets a copy. The footer does not count its entries, but the codes' width shows them."""
+    if not (chunk.has_dictionary_page and chunk.num_values):
+        return False
+    size, rows = chunk.data_page_offset - chunk.dictionary_page_offset, min(chunk.num_values, batch_rows)
+    code_bits = 8 * (chunk.total_compressed_size - size) / chunk.num_values
+    return size < 4 * rows and code_bits < math.log2(rows / 3)
 
 
 def read(pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -181,7 +187,8 @@ def _stored_batches(stored: ParquetFile, groups: list[int], schema: pa.Schema, r
     if isinstance(stored, ArrowPart):
         yield stored.load(sources)
         return
-    with _opened(stored.path, stored.origin, coded := [x.name for x in schema if x.type == _CODED]) as file:
+    coded = [stored.lists.get(x.name, x.name) for x in schema if dtypes.element(x.type) == _CODED]
+    with _opened(stored.path, stored.origin, coded) as file:
         times = [x.name for x in schema if pa.types.is_timestamp(dtypes.element(stored.types.get(x.name, pa.null())))]
         old_times = times if times and _has_int96(file) else []
         # Each row group has its own dictionaries, so a batch across two would come in two parts.

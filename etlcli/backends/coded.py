@@ -1,14 +1,21 @@
 """Text that stays as codes and a dictionary, so that each distinct value is worked on once."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import accumulate
+from operator import add, mul
 
 import numpy as np
 
 from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Coded, Column, Strings
+from etlcli.backends.column import Array, Coded, Column, Strings
 from etlcli.backends.key_index import KeyIndex
+
+_ROWS_PER_COMBINATION = 8
+"""Most combinations may be in no row, and each further function multiplies them."""
 
 
 def encoded(backend: Backend, x: Column) -> Column:
@@ -18,14 +25,40 @@ def encoded(backend: Backend, x: Column) -> Column:
     return replace(x, values=Coded(codes, index.values()))
 
 
-def mapped(backend: Backend, function: Callable[[Column], Column], x: Coded, like: Column) -> Column:
-    """What the function would give for `like`, whose values are `x`."""
-    results = function(Column(x.dictionary))
+def mapped(backend: Backend, function: Callable[[Sequence[Column]], Column], given: Sequence[Column]) -> Column | None:
+    """The function of each row, from one call on every combination of the columns' values. None unless they are few."""
+    rows, sizes = columns.row_count(given[0]), list(map(_count_of_values, given))
+    count, most = math.prod(sizes), rows if len(given) == 1 else rows // _ROWS_PER_COMBINATION
+    if not 0 < count <= most or not any(isinstance(x.values, Coded) for x in given):
+        return None
+    xp, strides = backend.xp, list(accumulate(sizes[:-1], mul, initial=1))
+    each = list(zip(given, sizes, strides, strict=True))
+    results = function([_values_at(backend, x, xp.arange(count) // stride % size) for x, size, stride in each])
     if isinstance(results.values, Strings):
-        codes = backend.xp.arange(len(results.values), dtype=np.int32)
+        codes = xp.arange(len(results.values), dtype=np.int32)
         codes = codes if results.valid is None else backend.fill(codes, results.valid, -1)
         results = replace(results, values=Coded(codes, results.values))
-    return columns.take(backend, results, x.codes, like.valid)
+    return columns.take(backend, results, reduce(add, (_places_of(x) * np.int32(stride) for x, _, stride in each)))
+
+
+def _count_of_values(x: Column) -> int:
+    """That codes or booleans can have, of which the first is missing if any is. 0 for other columns."""
+    if not isinstance(x, Column) or x.lists is not None:
+        return 0
+    if isinstance(x.values, Coded):
+        return len(x.values.dictionary) + (x.valid is not None)
+    return 2 + (x.valid is not None) if not x.is_text and x.array.dtype == bool else 0
+
+
+def _places_of(x: Column) -> Array:
+    if isinstance(x.values, Coded):
+        return x.values.codes if x.valid is None else x.values.codes + np.int32(1)
+    return x.array if x.valid is None else (x.array + np.int32(1)) * x.valid
+
+
+def _values_at(backend: Backend, x: Column, places: Array) -> Column:
+    values = Column(x.values.dictionary if isinstance(x.values, Coded) else backend.xp.arange(2) > 0)
+    return columns.take(backend, values, *([places] if x.valid is None else [places - 1, places > 0]))
 
 
 def filled(backend: Backend, x: Coded, filler: str) -> Coded:

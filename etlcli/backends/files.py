@@ -42,6 +42,7 @@ class ParquetFile:
     origin_row: int = 0  # rows of the origin before this file's first
     constants: Mapping[str, str | None] = field(default_factory=dict)  # from key=value folders
     leaves: Mapping[str, Leaf] = field(default_factory=dict)  # the columns that are not stored under their names
+    lists: Mapping[str, str] = field(default_factory=dict)  # the paths of their elements, which differ by writer
     has_gzip: bool = False
 
     @cached_property

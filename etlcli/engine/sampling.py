@@ -113,7 +113,7 @@ def _taken(backend: Backend, column: Column, places: Array, first_row: int) -> _
     sizes = (column.lists.offsets.take(places + 1) - starts).astype(np.int64)
     elements = starts + (places + first_row) % xp.maximum(sizes, 1)
     chosen = columns.take(backend, Column(column.values, column.valid), elements, sizes > 0)
-    return _Taken(missing, chosen, Column(sizes, None if mask is None else mask.take(places)))
+    return _Taken(missing, columns.decoded(backend, chosen), Column(sizes, None if mask is None else mask.take(places)))
 
 
 def _on_host(backend: Backend, parts: Sequence[_Taken], hashed: bool) -> list[Array]:

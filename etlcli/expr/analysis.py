@@ -35,7 +35,7 @@ def keeps_values[Marked: Callable[..., Any]](function: Marked) -> Marked:
 
 
 def takes_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
-    """Marks a function of one text column and constants, which can as well be run on each distinct value once."""
+    """Marks a function of each row by itself, which can as well be run once on each distinct text, or set of them."""
     function.takes_codes = True  # type: ignore[attr-defined]
     return function
 
@@ -44,10 +44,6 @@ def leaves_codes[Marked: Callable[..., Any]](function: Marked) -> Marked:
     """Marks a function that only moves its columns' values, or sees which are missing, so that text may be `Coded`."""
     function.leaves_codes = True  # type: ignore[attr-defined]
     return function
-
-
-def is_of_each_value(node: Apply) -> bool:
-    return hasattr(node.function, "takes_codes") and len(node.operands) == 1
 
 
 class Finder[Node: Expr]:
@@ -151,7 +147,7 @@ def codable(roots: Iterable[Expr], taking_codes: Container[Expr], known: Contain
     def accepts(node: Expr) -> bool:
         match node:
             case Apply():
-                return is_of_each_value(node) or hasattr(node.function, "leaves_codes")
+                return hasattr(node.function, "takes_codes") or hasattr(node.function, "leaves_codes")
             case Across():  # Rows that go to another task are spelt out.
                 return node.grouping.partial and hasattr(node.function, "leaves_codes")
             case Grouping():
@@ -160,7 +156,8 @@ def codable(roots: Iterable[Expr], taking_codes: Container[Expr], known: Contain
 
     nodes = list(walk(roots := list(roots), known))
     others = [x for x in roots if x not in taking_codes]
-    others += [x for node in nodes if not accepts(node) for x in node.operands]
+    for node in (node for node in nodes if not accepts(node)):
+        others += [node.operand] if isinstance(node, Check) else node.operands
     plain = walk_by(others, lambda x: [x.operand] if isinstance(x, Take | Coalesce) else [], known)
     return {node.name for node in nodes if isinstance(node, Input)} - {x.name for x in plain if isinstance(x, Input)}
 

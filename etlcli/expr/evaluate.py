@@ -14,7 +14,7 @@ from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Batch, Coded, Column, Lists, Strings
 from etlcli.backends.segments import Segments
 from etlcli.errors import BadValue, EtlError, RowError
-from etlcli.expr.analysis import is_of_each_value, rows_of
+from etlcli.expr.analysis import rows_of
 from etlcli.expr.nodes import (
     SHALLOW,
     Across,
@@ -147,7 +147,8 @@ class Evaluation:
                 x = self._column(node.key, True)
                 return complete(self._tables.ids(node, x), x)
             case Constant(str() | bytes() as value, _, rows):
-                return Column(keys.take(backend, columns.text(backend, value), self._xp.zeros(self.count(rows), int)))
+                text, firsts = columns.text(backend, value), self._xp.zeros(self.count(rows), np.int32)
+                return Column(Coded(firsts, text) if backend.has_codes else keys.take(backend, text, firsts))
             case Constant(value, dtype, rows):
                 return Column(self._xp.full(self.count(rows), value, dtype))
             case Take(operand, rows):
@@ -184,13 +185,20 @@ class Evaluation:
         return Column(getattr(self._xp, node.function)(*arguments), valid, lists)
 
     def _applied(self, node: Apply) -> Column:
-        if not is_of_each_value(node):
+        if not hasattr(node.function, "takes_codes"):
             return self._run(node.function, [self.backend], node.arguments, node)
-        backend, x, rest = self.backend, self._column(node.arguments[0], True), node.arguments[1:]
-        if isinstance(x.values, Coded) and x.lists is None:
-            with suppress(EtlError):  # The fault may be in an entry that no row has.
-                return coded.mapped(backend, lambda entries: node.function(backend, entries, *rest), x.values, x)
-        return self._run(node.function, [backend, columns.decoded(backend, x)], rest, node)
+        backend, given = self.backend, {x: self._column(x, True) for x in node.operands}
+
+        def arguments_from(own: Iterable[Column]) -> list[Any]:
+            by_node = dict(zip(given, own, strict=True))
+            return [by_node[item] if isinstance(item, Expr) else item for item in node.arguments]
+
+        with suppress(EtlError):  # The fault may be in values that no row has.
+            if result := coded.mapped(backend, lambda x: node.function(backend, *arguments_from(x)), [*given.values()]):
+                return result
+        return self._run(
+            node.function, [backend], arguments_from(columns.decoded(backend, x) for x in given.values()), node
+        )
 
     def _run(self, function: Callable[..., Column], leading: list[Any], rest: Sequence[Any], located: Expr) -> Column:
         as_codes = hasattr(function, "leaves_codes")

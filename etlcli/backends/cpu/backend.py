@@ -29,8 +29,8 @@ class CpuBackend(Backend):
     def read(
         self, pieces: Sequence[Piece], schema: pa.Schema, batch_rows: int, codable: Collection[str] = ()
     ) -> Iterator[Batch]:
-        batches = arrow_parquet.read(pieces, arrow_parquet.with_codes(schema, codable, pieces), batch_rows)
-        return map(self.from_record_batch, batches)
+        schema = arrow_parquet.with_codes(schema, codable, pieces, batch_rows)
+        return map(self.from_record_batch, arrow_parquet.read(pieces, schema, batch_rows))
 
     def to_arrow(self, column: Column | pa.Array, dtype: pa.DataType) -> pa.Array:
         if pa.types.is_dictionary(dtypes.element(dtype)):

@@ -52,6 +52,7 @@ def all_missing(backend: Backend, like: Column, dtype: pa.DataType) -> Column:
     return replace(columns.all_missing(backend, dtype.value_type, len(like.values)), lists=like.lists)
 
 
+@takes_codes
 def keep_where(backend: Backend, x: Column, keep: Column) -> Column:
     """Missing elsewhere."""
     kept = is_true(backend, keep).array
@@ -68,6 +69,7 @@ def both(backend: Backend, a: Column, b: Column) -> Column:
     return Column(~false, false | columns.all_of(a.valid, b.valid))
 
 
+@takes_codes
 def choose(backend: Backend, *arguments: Column) -> Column:
     """Conditions and their values in turn, and then the value where none is true. The values have one type."""
     xp, conditions, values = backend.xp, arguments[:-1:2], [*arguments[1::2], arguments[-1]]

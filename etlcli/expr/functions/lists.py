@@ -9,7 +9,7 @@ from etlcli.backends import columns
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Lists
 from etlcli.backends.segments import Segments
-from etlcli.expr.analysis import keeps_values
+from etlcli.expr.analysis import keeps_values, leaves_codes
 
 _WORTH_SLICING_FIRST = 8
 
@@ -21,6 +21,7 @@ def _shape(backend: Backend, x: Column) -> tuple[Array, Array, Array | None]:
     return offsets[:-1], backend.xp.diff(offsets), x.lists.valid
 
 
+@leaves_codes
 def length(backend: Backend, x: Column) -> Column:
     return Column(*_shape(backend, x)[1:])
 
@@ -46,6 +47,7 @@ def python_slice(backend: Backend, lengths: Array, start: Array | int, end: Arra
 
 
 @keeps_values
+@leaves_codes
 def sliced(backend: Backend, x: Column, start: int, end: int | None) -> Column:
     starts, lengths, valid = _shape(backend, x)
     skipped, kept = python_slice(backend, lengths, start, end)

@@ -140,6 +140,7 @@ def _to_bytes(i: int, starts: Array, lengths: Array, offsets: Array, data: Array
     lengths[i] = _skip(data, starts[i], offsets[i + 1], lengths[i]) - starts[i]
 
 
+@takes_codes
 def concatenated(backend: Backend, like: Column, separator: str, *parts: Text) -> Column:
     """Missing parts are left out, with their separators."""
     xp, count = backend.xp, len(like.values)

@@ -17,10 +17,11 @@ from etlcli import dtypes
 from etlcli.backends import columns, keys
 from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Column, Strings
-from etlcli.expr.analysis import keeps_values
+from etlcli.expr.analysis import keeps_values, takes_codes
 
 
 @keeps_values
+@takes_codes
 def packed(backend: Backend, *members: Column) -> Column:
     """Missing where every member is."""
     xp, count = backend.xp, len(members[0].values)
