@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from operator import itemgetter
 
 import duckdb
 import polars as pl
@@ -10,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import Job, Refused, one_node
+
+from etlcli.backends import coded, load_backend
 
 ROWS = 2400
 EXPRESSIONS = [
@@ -153,3 +156,24 @@ def test_lists_of_text_from_any_writer(one_job, stored):
     assert one_job.run(one_node(), *files)["a.b"] == lists * 2
     ids = [[{None: 1, "b": 3, "a": 4}[x] for x in each or []] for each in lists]
     assert one_job.run(one_node("Categorify"), *files)["a.b"] == ids * 2
+
+
+@pytest.mark.parametrize("length, is_combined", [(10, True), (100_000, False)])
+def test_one_long_text_is_not_copied_for_every_combination(length, is_combined):
+    backend, rows = load_backend("cpu"), range(20_000)
+    arrays = [pa.array(["x" * length if i == 0 else "y" for i in rows]), pa.array([str(i % 500) for i in rows])]
+    given = [backend.from_record_batch(pa.record_batch({"x": x.dictionary_encode()})).columns["x"] for x in arrays]
+    assert (coded.mapped(backend, itemgetter(0), given) is not None) == is_combined
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", "too many for it"])
+def test_a_later_file_may_have_no_dictionary(one_job, encoding, as_list):
+    """Spark's version 2 pages and DuckDB's turn to the delta encodings once a column has many values."""
+    few, many = ([[x] if as_list else x for x in texts] for texts in (["a", "b"] * ROWS, map(str, range(ROWS))))
+    options = {"use_dictionary": False, "column_encoding": encoding}
+    options = options if encoding.isupper() else {"dictionary_pagesize_limit": 100, "write_batch_size": 50}
+    files = one_job.file(few), one_job.file(many, **options), one_job.file(few)
+    assert one_job.run(one_node(), *files)["x"] == few + many + few
+    counts = [2 * ROWS] * len(few) + [1] * len(many) + [2 * ROWS] * len(few)
+    assert one_job.run(one_node("CountEncode"), *files)["CE_x"] == [[x] if as_list else x for x in counts]

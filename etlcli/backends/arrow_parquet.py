@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -26,30 +26,35 @@ _WORTH_JOINING_ROWS = 1 << 16
 
 
 @contextmanager
-def _opened(path: str, origin: str, coded: Sequence[str] = ()) -> Iterator[pq.ParquetFile]:
+def _opened(
+    path: str, origin: str, coded: Collection[str] = (), groups: Sequence[int] = ()
+) -> Iterator[pq.ParquetFile]:
+    """The `coded` columns come with dictionaries, if those row groups allow it."""
+    # A read buffer streams pages, so a huge row group is never in memory whole.
+    # Nanoseconds would silently wrap Spark's INT96 dates past the year 2262.
+    reader = partial(pq.ParquetFile, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us")
     try:
-        # A read buffer streams pages, so a huge row group is never in memory whole.
-        # Nanoseconds would silently wrap Spark's INT96 dates past the year 2262.
-        with (
-            pa.OSFile(path) as source,
-            pq.ParquetFile(
-                source,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",
-                read_dictionary=coded,
-            ) as file,
-        ):
-            yield file
+        with pa.OSFile(path) as source:
+            file = reader(source)
+            if leaves := _readable_as_codes(file, coded, groups) if coded else []:
+                file = reader(source, metadata=file.metadata, read_dictionary=leaves)
+            with file:
+                yield file
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         raise EtlError(f"{origin}: cannot be read as Parquet: {error}") from None
+
+
+def _readable_as_codes(file: pq.ParquetFile, names: Collection[str], groups: Sequence[int]) -> list[int]:
+    """Arrow cannot read delta pages so, and some writers turn to them wherever a dictionary grows too large."""
+    own = list(map(file.metadata.row_group, groups))
+    leaves = (i for i, path in enumerate(file.reader.column_paths) if path[0] in names)
+    return [i for i in leaves if not any("DELTA" in x for group in own for x in group.column(i).encodings)]
 
 
 def describe(path: str, origin: str) -> ParquetFile:
     """Read a file's footer."""
     with _opened(path, origin) as file:
         schema, footer = file.schema_arrow, file.metadata
-        lists = {path[0]: ".".join(path) for path in file.reader.column_paths if len(path) > 1}
     if len(set(schema.names)) < len(schema):
         repeated = next(name for name in schema.names if schema.names.count(name) > 1)
         raise EtlError(f'{origin}: two columns are named "{repeated}"')
@@ -58,8 +63,7 @@ def describe(path: str, origin: str) -> ParquetFile:
     chunks = map(footer.row_group(0).column, range(footer.num_columns)) if row_groups else ()
     has_gzip = any(chunk.compression == "GZIP" for chunk in chunks)
     types, nested = _columns_of(schema.remove_metadata())
-    size = os.path.getsize(path)
-    return ParquetFile(path, size, types, layout, row_groups, origin, leaves=nested, lists=lists, has_gzip=has_gzip)
+    return ParquetFile(path, os.path.getsize(path), types, layout, row_groups, origin, leaves=nested, has_gzip=has_gzip)
 
 
 @lru_cache(16)
@@ -187,8 +191,8 @@ def _stored_batches(stored: ParquetFile, groups: list[int], schema: pa.Schema, r
     if isinstance(stored, ArrowPart):
         yield stored.load(sources)
         return
-    coded = [stored.lists.get(x.name, x.name) for x in schema if dtypes.element(x.type) == _CODED]
-    with _opened(stored.path, stored.origin, coded) as file:
+    coded = {x.name for x in schema if dtypes.element(x.type) == _CODED}
+    with _opened(stored.path, stored.origin, coded, groups) as file:
         times = [x.name for x in schema if pa.types.is_timestamp(dtypes.element(stored.types.get(x.name, pa.null())))]
         old_times = times if times and _has_int96(file) else []
         # Each row group has its own dictionaries, so a batch across two would come in two parts.

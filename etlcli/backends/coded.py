@@ -14,7 +14,7 @@ from etlcli.backends.base import Backend
 from etlcli.backends.column import Array, Coded, Column, Strings
 from etlcli.backends.key_index import KeyIndex
 
-_ROWS_PER_COMBINATION = 8
+_ROWS_PER_COMBINATION, _BYTES_PER_COMBINATION = 8, 64
 """Most combinations may be in no row, and each further function multiplies them."""
 
 
@@ -27,9 +27,8 @@ def encoded(backend: Backend, x: Column) -> Column:
 
 def mapped(backend: Backend, function: Callable[[Sequence[Column]], Column], given: Sequence[Column]) -> Column | None:
     """The function of each row, from one call on every combination of the columns' values. None unless they are few."""
-    rows, sizes = columns.row_count(given[0]), list(map(_count_of_values, given))
-    count, most = math.prod(sizes), rows if len(given) == 1 else rows // _ROWS_PER_COMBINATION
-    if not 0 < count <= most or not any(isinstance(x.values, Coded) for x in given):
+    sizes = list(map(_count_of_values, given))
+    if not (count := math.prod(sizes)) or not _are_few(given, sizes, count):
         return None
     xp, strides = backend.xp, list(accumulate(sizes[:-1], mul, initial=1))
     each = list(zip(given, sizes, strides, strict=True))
@@ -39,6 +38,16 @@ def mapped(backend: Backend, function: Callable[[Sequence[Column]], Column], giv
         codes = codes if results.valid is None else backend.fill(codes, results.valid, -1)
         results = replace(results, values=Coded(codes, results.values))
     return columns.take(backend, results, reduce(add, (_places_of(x) * np.int32(stride) for x, _, stride in each)))
+
+
+def _are_few(given: Sequence[Column], sizes: Sequence[int], count: int) -> bool:
+    rows = len(given[0].values)
+    texts = [(x.values.dictionary, size) for x, size in zip(given, sizes, strict=True) if isinstance(x.values, Coded)]
+    if not texts or len(given) == 1:
+        return bool(texts) and count <= rows
+    # One long text would be copied for each value of the other columns.
+    text_bytes = sum(len(entries.data) * count // size for entries, size in texts)
+    return max(count, text_bytes // _BYTES_PER_COMBINATION) <= rows // _ROWS_PER_COMBINATION
 
 
 def _count_of_values(x: Column) -> int:

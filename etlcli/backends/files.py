@@ -21,7 +21,6 @@ PLAIN_ENCODED = {b"encoding": b"plain"}
 PLAIN_COMPRESSED = {b"encoding": b"plain", b"codec": b"snappy"}
 """The same, for numbers with many bytes of zero."""
 
-
 CODED = {b"encoding": b"codes"}
 """Field metadata for text that mostly comes as `Coded`, which saves Arrow's writer from looking up each value."""
 
@@ -42,7 +41,6 @@ class ParquetFile:
     origin_row: int = 0  # rows of the origin before this file's first
     constants: Mapping[str, str | None] = field(default_factory=dict)  # from key=value folders
     leaves: Mapping[str, Leaf] = field(default_factory=dict)  # the columns that are not stored under their names
-    lists: Mapping[str, str] = field(default_factory=dict)  # the paths of their elements, which differ by writer
     has_gzip: bool = False
 
     @cached_property
