@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from operator import itemgetter
+from unittest import mock
 
 import duckdb
 import polars as pl
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import Job, Refused, one_node
 
-from etlcli.backends import coded, load_backend
+from etlcli.backends import arrow_parquet, coded, load_backend
 
 ROWS = 2400
 EXPRESSIONS = [
@@ -177,3 +178,10 @@ def test_a_later_file_may_have_no_dictionary(one_job, encoding, as_list):
     assert one_job.run(one_node(), *files)["x"] == few + many + few
     counts = [2 * ROWS] * len(few) + [1] * len(many) + [2 * ROWS] * len(few)
     assert one_job.run(one_node("CountEncode"), *files)["CE_x"] == [[x] if as_list else x for x in counts]
+
+
+def test_numeric_keys_are_still_read_only_once(cpu):
+    """Text that comes as codes is read again for a second pass, and other columns stay in memory."""
+    with mock.patch.object(arrow_parquet, "read", wraps=arrow_parquet.read) as read:
+        assert cpu.run(one_node("JoinGroupby"), [1, 2, 2])["x_count"] == [1, 2, 2]
+    assert [call.args[1].names for call in read.call_args_list].count(["x"]) == 1
