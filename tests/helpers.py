@@ -58,7 +58,7 @@ def eager_for_codes():
     """Keep text as codes even where it repeats too little to gain."""
     with (
         mock.patch.object(coded, "_ROWS_PER_COMBINATION", 0.01),
-        mock.patch.object(arrow_parquet, "_has_small_dictionary", lambda chunk, rows: True),
+        mock.patch.object(arrow_parquet, "_has_small_dictionary", lambda chunk, rows: chunk.has_dictionary_page),
     ):
         yield
 

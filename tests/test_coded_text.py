@@ -180,8 +180,9 @@ def test_a_later_file_may_have_no_dictionary(one_job, encoding, as_list):
     assert one_job.run(one_node("CountEncode"), *files)["CE_x"] == [[x] if as_list else x for x in counts]
 
 
-def test_numeric_keys_are_still_read_only_once(cpu):
-    """Text that comes as codes is read again for a second pass, and other columns stay in memory."""
+@pytest.mark.parametrize("kind", [int, str])
+def test_keys_that_do_not_come_as_codes_are_read_only_once(cpu, kind):
     with mock.patch.object(arrow_parquet, "read", wraps=arrow_parquet.read) as read:
-        assert cpu.run(one_node("JoinGroupby"), [1, 2, 2])["x_count"] == [1, 2, 2]
+        out = cpu.run(one_node("JoinGroupby"), cpu.file(list(map(kind, [1, 2, 2])), use_dictionary=False))
+    assert out["x_count"] == [1, 2, 2]
     assert [call.args[1].names for call in read.call_args_list].count(["x"]) == 1

@@ -35,6 +35,10 @@ def size_of(columns: Iterable[Column]) -> int:
     return sum(size(column) if isinstance(column, Column) else column.nbytes for column in columns)
 
 
+def is_coded(column: Column) -> bool:
+    return isinstance(column, Column) and isinstance(column.values, Coded)
+
+
 def row_mask(column: Column) -> Array | None:
     """Which rows are not missing: for lists, the lists themselves."""
     return column.valid if column.lists is None else column.lists.valid

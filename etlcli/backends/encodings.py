@@ -11,7 +11,8 @@ import pyarrow as pa
 from etlcli import dtypes
 from etlcli.backends.arrow import from_arrow
 from etlcli.backends.base import Backend
-from etlcli.backends.column import Array, Batch, Coded, Column
+from etlcli.backends.column import Array, Batch, Column
+from etlcli.backends.columns import is_coded
 from etlcli.backends.files import CODED, DELTA_ENCODED, PLAIN_COMPRESSED, PLAIN_ENCODED
 
 _SAMPLE, _DELTA_BLOCK = 4096, 128
@@ -22,7 +23,7 @@ def with_encodings(backend: Backend, schema: pa.Schema, batch: Batch) -> pa.Sche
 
     def encoded(field: pa.Field) -> pa.Field:
         element, column = dtypes.element(field.type), batch.columns[field.name]
-        if isinstance(column, Column) and isinstance(column.values, Coded):
+        if is_coded(column):
             return field.with_metadata(CODED)
         if not (dtypes.is_number(element) or dtypes.is_time(element)):
             return field

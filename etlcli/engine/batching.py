@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from etlcli import dtypes
 from etlcli.engine.engine import Engine, Growth
 from etlcli.engine.exchange import Stored
 from etlcli.engine.reader import Cold, KeptIds, Reader, Runs
@@ -40,10 +39,9 @@ class Readers:
         most_results, batch_rows = (batch_rows, everything) if of_groups else (sys.maxsize, batch_rows)
         cuts = cuts_at(marks_of(each for each, _ in stored), most_results, engine.workspace.batch_bytes)
         coded = set() if cuts else codable(roots, {*counted, *as_codes}, known)
-        coded = {name for name in coded if dtypes.is_text(dtypes.element(engine.dataset.types[name]))}
         remembered = {name: self.remembered[name] for name in columns if name in self.remembered}
         columns = [name for name in columns if name not in remembered]
-        to_remember = {x: self.to_remember.pop(x) for x in columns if x in self.to_remember and x not in coded}
+        to_remember = {x: self.to_remember.pop(x) for x in columns if x in self.to_remember}
         reading = engine.reading(columns, coded - remembered.keys(), batch_rows)
         cold = {node: each for node, each in self.cold.items() if node in uses}
         uses.update(cold.keys())

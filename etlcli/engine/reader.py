@@ -61,7 +61,8 @@ class Reader:
         batches = self.reading.batches(self.workspace, partition)
         for start, batch in self._cut(self.sampler.watching(backend, batches) if self.sampler else batches):
             for name, earlier in self.to_remember.items():
-                earlier.append((start, batch.columns[name]))
+                if not columns.is_coded(batch.columns[name]):  # Codes are quick to read again.
+                    earlier.append((start, batch.columns[name]))
             for name, earlier in self.remembered.items():
                 batch.columns[name] = self._recalled(earlier, start, start + batch.rows)
             known: dict[Expr, Column] = {}

@@ -114,7 +114,7 @@ class Evaluation:
         if node in self._known:
             return self._known[node]
         result = self._results.pop(node) if node in self._results else self._compute(node)
-        if not as_codes and isinstance(getattr(result, "values", None), Coded):
+        if not as_codes and columns.is_coded(result):
             result = columns.decoded(self.backend, result)
         self._uses[node] = left = self._uses.get(node, 1) - 1
         if left > 0 or isinstance(node, Lookup):  # Ids that were spilled can be read only once.
